@@ -1,0 +1,1 @@
+"""Federated CT restoration: hospitals train together without sharing images."""

@@ -1,0 +1,3 @@
+from fedct.cli.main import main
+
+main(prog_name="fedct")

@@ -1,0 +1,61 @@
+"""The `fedct` command: its subcommands, logging and exit codes."""
+
+import importlib
+import logging
+import signal
+import sys
+from typing import Any
+
+import click
+
+from fedct.errors import FedctError
+
+# Each lives in the module of its name, as `command`.
+_COMMANDS = (
+    "demo",
+    "server",
+    "client",
+    "calibrate",
+    "denoise",
+    "simulate",
+    "train",
+    "evaluate",
+    "model",
+    "ui",
+)
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        return importlib.import_module(f"fedct.cli.{name}").command if name in _COMMANDS else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly when the reader of a pipe has gone
+        except (FedctError, OSError) as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(error.exit_code if isinstance(error, FedctError) else 1)
+
+
+class _StandardError(logging.Handler):
+    """Looks the stream up for each line, so that lines stay clear of a progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="fedct")
+def main() -> None:
+    """Train CT restoration models across hospitals without sharing images. For research use only."""
+    log = logging.getLogger("fedct")
+    log.handlers = [_StandardError()]
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    # Unwind on a polite kill too, so that drafts are removed and child processes end.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))

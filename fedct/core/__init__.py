@@ -1,0 +1,1 @@
+"""The mathematics: tensors in and out, with no files and no printing."""

@@ -1,0 +1,1 @@
+"""Scanner physics: projection, noise and phantoms."""

@@ -1,0 +1,28 @@
+"""A CT series in memory."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Hu = NDArray[np.float32]
+"""Hounsfield units. NaN marks padding: pixels outside the scanned field, which are never image."""
+
+
+@dataclass(frozen=True)
+class Volume:
+    hu: Hu  # (slices, rows, columns), ordered by position
+    spacing_mm: tuple[float, float]  # between rows, between columns
+    adjoins: tuple[
+        bool, ...
+    ]  # one per slice: whether it directly follows the slice before; the first never does
+
+
+def context_indices(adjoins: tuple[bool, ...], index: int, reach: int) -> list[int]:
+    """A slice and its `reach` neighbours on each side. Past an end or a gap, the last slice stands in."""
+    first = last = index
+    while first > index - reach and adjoins[first]:
+        first -= 1
+    while last < index + reach and last + 1 < len(adjoins) and adjoins[last + 1]:
+        last += 1
+    return [min(max(index + offset, first), last) for offset in range(-reach, reach + 1)]
