@@ -1,0 +1,141 @@
+"""Sorts slices into stacks: one grid, one slice per position, in order along the normal."""
+
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
+from statistics import median_low
+
+from fedct.dicom.elements import Unusable
+from fedct.dicom.header import Grid, Header
+from fedct.dicom.read_pixels import read_stored
+
+SAME_POSITION_MM = 0.02
+_THICKNESS_SLACK = 1.1  # positions are rounded, and a tilted gantry steps further than it slices
+_SPACING_SLACK = 1.5  # halfway to a missing slice
+_ASSUMED_THICKNESS_MM = 5.0
+
+Skipped = list[tuple[Path, str]]
+
+# What may tell apart the passes of a series that covers its positions more than once.
+_PASS_KEYS: tuple[Callable[[Header], Hashable], ...] = (
+    lambda header: header.path.parent,
+    lambda header: header.shared.protocol.thickness_mm,
+    lambda header: header.acquisition,
+    lambda header: (header.path.parent, header.acquisition),
+)
+
+
+def build_stacks(headers: Iterable[Header], skipped: Skipped) -> Iterator[list[Header]]:
+    """Each header ends in one stack or in `skipped`."""
+    for series in _grouped(headers, _series_key):
+        for stack in _by_grid(series):
+            yield from _split_passes(_without_copies(stack, skipped), skipped)
+
+
+def positions_mm(stack: Sequence[Header]) -> list[float]:
+    x, y, z = stack[0].shared.grid.normal
+    return [x * h.corner_mm[0] + y * h.corner_mm[1] + z * h.corner_mm[2] for h in stack]
+
+
+def adjoining(stack: Sequence[Header]) -> tuple[bool, ...]:
+    """Whether each slice touches the one before, lies over it, and has none missing in between."""
+    steps_mm = [after - before for before, after in pairwise(positions_mm(stack))]
+    thicknesses_mm = [header.shared.protocol.thickness_mm or _ASSUMED_THICKNESS_MM for header in stack]
+    reaches_mm = [(before + after) / 2 for before, after in pairwise(thicknesses_mm)]
+    # A head scan changes thickness and spacing halfway, so each thickness has its own usual step.
+    alike = defaultdict(list)
+    for reach_mm, step_mm in zip(reaches_mm, steps_mm, strict=True):
+        alike[round(reach_mm, 2)].append(step_mm)
+    usual_mm = {reach_mm: median_low(steps) for reach_mm, steps in alike.items()}
+    return False, *(
+        step_mm <= min(_THICKNESS_SLACK * reach_mm, _SPACING_SLACK * usual_mm[round(reach_mm, 2)])
+        and math.dist(before.corner_mm, after.corner_mm) <= 1.5 * step_mm  # allows any gantry tilt
+        for (before, after), step_mm, reach_mm in zip(pairwise(stack), steps_mm, reaches_mm, strict=True)
+    )
+
+
+def _grouped(headers: Iterable[Header], key: Callable[[Header], Hashable]) -> list[list[Header]]:
+    groups = defaultdict(list)
+    for header in headers:
+        groups[key(header)].append(header)
+    return list(groups.values())
+
+
+def _series_key(header: Header) -> Hashable:
+    shared = header.shared
+    return (
+        shared.series_uid,
+        shared.identity,
+        shared.frame_of_reference,
+        shared.protocol.kernel,
+        shared.restored,
+    )
+
+
+def _by_grid(series: list[Header]) -> list[list[Header]]:
+    stacks: list[tuple[Grid, list[Header]]] = []
+    for alike in _grouped(series, lambda header: header.shared.grid):
+        grid = alike[0].shared.grid
+        # Only the latest grids are tried: a radial reformat has a new one in every file.
+        stack = next((stack for known, stack in stacks[-64:] if known.matches(grid)), None)
+        if stack is None:
+            stacks.append((grid, alike))
+        else:
+            stack.extend(alike)
+    return [stack for _, stack in stacks]
+
+
+def _by_position(stack: list[Header]) -> list[list[Header]]:
+    places: list[list[Header]] = []
+    last_mm = -math.inf
+    for position_mm, header in sorted(zip(positions_mm(stack), stack, strict=True), key=lambda pair: pair[0]):
+        if position_mm - last_mm > SAME_POSITION_MM:
+            places.append([])
+            last_mm = position_mm
+        places[-1].append(header)
+    return places
+
+
+def _without_copies(stack: list[Header], skipped: Skipped) -> list[Header]:
+    kept = []
+    for place in _by_position(stack):
+        if len(place) == 1:
+            kept += place
+            continue
+        for rivals in _grouped(place, lambda header: header.acquisition):
+            kept += _distinct(rivals, skipped) if len(rivals) > 1 else rivals
+    return kept
+
+
+def _distinct(rivals: list[Header], skipped: Skipped) -> list[Header]:
+    """Pixels decide what is a copy: exports renew the UIDs of copies, and simulators keep those of originals."""
+    distinct: dict[bytes, Header] = {}
+    has_original = False
+    for header in sorted(rivals, key=lambda header: header.shared.storage.lossy):
+        try:
+            if header.shared.storage.lossy and has_original:
+                raise Unusable("a lossy copy of another file's slice")
+            digest = hashlib.sha256(header.shared.coding.to_hu(read_stored(header)).data).digest()
+            if distinct.setdefault(digest, header) is not header:
+                raise Unusable("a duplicate of another file's slice")
+            has_original = not header.shared.storage.lossy
+        except Unusable as reason:
+            skipped.append((header.path, str(reason)))
+    return list(distinct.values())
+
+
+def _split_passes(stack: list[Header], skipped: Skipped) -> list[list[Header]]:
+    if not stack:
+        return []
+    places = _by_position(stack)
+    if len(places) == len(stack):
+        return [[place[0] for place in places]]
+    for key in _PASS_KEYS:
+        if all(len(set(map(key, place))) == len(place) for place in places):
+            return [part for group in _grouped(stack, key) for part in _split_passes(group, skipped)]
+    reason = "one of several different images at one position of its series; put each pass in its own folder"
+    skipped += [(header.path, reason) for place in places if len(place) > 1 for header in place]
+    return _split_passes([place[0] for place in places if len(place) == 1], skipped)
