@@ -1,6 +1,5 @@
 """The scanner settings that decide what a series' noise looks like."""
 
-import math
 from dataclasses import dataclass, replace
 
 # Automatic exposure varies between patients, but half or twice the dose is another protocol.
@@ -20,14 +19,11 @@ class Protocol:
     def at_dose(self, dose_fraction: float) -> "Protocol":
         return replace(self, exposure_mas=self.exposure_mas and self.exposure_mas * dose_fraction)
 
-    def distance(self, other: "Protocol") -> float:
-        """Zero for the same protocol, growing with the exposure ratio; infinite for another protocol."""
+    def matches(self, other: "Protocol") -> bool:
         if replace(self, exposure_mas=None) != replace(other, exposure_mas=None):
-            return math.inf
-        if not self.exposure_mas or not other.exposure_mas:
-            return math.inf if self.exposure_mas or other.exposure_mas else 0.0
-        log_ratio = abs(math.log(self.exposure_mas / other.exposure_mas))
-        return log_ratio if log_ratio <= math.log(_EXPOSURE_RATIO_LIMIT) else math.inf
+            return False
+        low_mas, high_mas = sorted([self.exposure_mas or 0, other.exposure_mas or 0])
+        return high_mas <= _EXPOSURE_RATIO_LIMIT * low_mas
 
     def __str__(self) -> str:
         numbers = ((self.kvp, "kVp"), (self.thickness_mm, "mm"), (self.exposure_mas, "mAs"))

@@ -26,3 +26,11 @@ def context_indices(adjoins: tuple[bool, ...], index: int, reach: int) -> list[i
     while last < index + reach and last + 1 < len(adjoins) and adjoins[last + 1]:
         last += 1
     return [min(max(index + offset, first), last) for offset in range(-reach, reach + 1)]
+
+
+def spread_runs(count: int, runs: int, length: int) -> list[int]:
+    """Indices of evenly spread runs of consecutive slices, or all `count` if the runs would cover them."""
+    if runs * length >= count:
+        return list(range(count))
+    starts = ((2 * run + 1) * count // (2 * runs) - length // 2 for run in range(runs))
+    return [start + offset for start in starts for offset in range(length)]

@@ -61,9 +61,13 @@ class SiteFolder:
         return sorted((self.path / "models").glob("*.safetensors"))
 
 
+def site_names(home: Path | None = None) -> list[str]:
+    return sorted(path.name for path in ((home or home_folder()) / "sites").glob("*") if path.is_dir())
+
+
 def find_site(name: str | None, home: Path | None = None) -> SiteFolder:
     """The named site, or the only one on this machine."""
-    names = sorted(path.name for path in ((home or home_folder()) / "sites").glob("*") if path.is_dir())
+    names = site_names(home)
     if name is None and len(names) == 1:
         name = names[0]
     if name is not None and name in names:

@@ -1,0 +1,31 @@
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from fedct.cli.options import device_option, method_option, model_option, sampling_steps_option, site_option
+from fedct.cli.output import PATH, json_option, progress_display, show
+
+
+@click.command("denoise")
+@click.argument("images", metavar="INPUT", type=PATH)
+@click.option("-o", "--output", type=PATH, required=True, help="A new folder, or a .dcm file for one slice.")
+@site_option
+@method_option
+@model_option
+@click.option("--calibration", type=PATH, help="Apply this calibration, whatever the series' protocol.")
+@click.option("--uncalibrated", is_flag=True, help="Use no calibration, even if one matches.")
+@sampling_steps_option
+@click.option("--precision", default="auto", show_default=True, help="auto, float32, bfloat16 or float16.")
+@device_option
+@json_option
+def command(as_json: bool, uncalibrated: bool, **options: Any) -> None:
+    """Denoise CT series into new, derived DICOM series."""
+    from fedct.workflows.denoise import denoise
+
+    with progress_display() as progress:
+        result = denoise(**options, calibrated=not uncalibrated, progress=progress)
+    lines = [
+        f"{one.output}: {one.slices} slice(s) denoised from {one.source.parent}" for one in result.series
+    ]
+    show(asdict(result), "\n".join(lines), as_json)

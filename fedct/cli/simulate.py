@@ -1,0 +1,26 @@
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from fedct.cli.options import device_option
+from fedct.cli.output import PATH, json_option, progress_display, show
+
+
+@click.command("simulate")
+@click.argument("images", metavar="INPUT", type=PATH)
+@click.option("-o", "--output", type=PATH, required=True, help="A new folder, or a .dcm file for one slice.")
+@click.option(
+    "--dose", "dose_fraction", type=float, required=True, help="Fraction of the dose, such as 0.25."
+)
+@click.option("--seed", type=int, default=0, show_default=True, help="The same seed gives the same noise.")
+@device_option
+@json_option
+def command(as_json: bool, **options: Any) -> None:
+    """Simulate a lower dose of routine CT series."""
+    from fedct.workflows.simulate import simulate
+
+    with progress_display() as progress:
+        series = simulate(**options, progress=progress)
+    lines = [f"{one.output}: {one.slices} slice(s) simulated from {one.source.parent}" for one in series]
+    show({"dose": options["dose_fraction"], "series": list(map(asdict, series))}, "\n".join(lines), as_json)

@@ -1,0 +1,46 @@
+"""The device and number format that suit this machine."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from fedct.errors import InputError
+
+PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+CPU = torch.device("cpu")
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    """`auto` is the first CUDA device, or else the CPU."""
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    known = ["auto", "cpu", *(["cuda", *gpus] if gpus else [])]
+    if name not in known:
+        raise InputError(f"This machine has no device {name!r}. Choose one of: {', '.join(known)}.")
+    return torch.device(name if name != "auto" else "cuda" if gpus else "cpu")
+
+
+def fastest_precision(device: torch.device, *, training: bool = False) -> torch.dtype:
+    """A 16-bit format where the hardware computes in it natively: emulated, it is slower than float32."""
+    if device.type == "cuda":
+        if not training:
+            return torch.float16  # as fast as bfloat16 and eight times as fine, but gradients underflow in it
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
+    native = torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
+    return torch.bfloat16 if native and torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
+
+
+@contextmanager
+def computing_in(precision: torch.dtype, device: torch.device) -> Iterator[None]:
+    """Run convolutions at this precision. Images and their sums stay in float32."""
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            # By default cuDNN rounds float32 to 10 bits, which would spoil it as the reference.
+            stack.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False))
+        if precision != torch.float32:
+            stack.enter_context(torch.autocast(device.type, precision))
+        yield
+
+
+def precision_name(precision: torch.dtype) -> str:
+    return str(precision).removeprefix("torch.")

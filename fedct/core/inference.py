@@ -1,0 +1,131 @@
+"""The one path from degraded slices to restored ones."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fedct.core.hardware import CPU, PRECISIONS, computing_in, fastest_precision
+from fedct.core.hounsfield import AIR_HU, BODY_HU
+from fedct.core.methods.method import Method
+from fedct.core.volume import Hu, context_indices
+from fedct.errors import FedctError, InputError
+
+log = logging.getLogger(__name__)
+
+# A CPU is fastest on what fits its caches, a GPU on a full batch.
+_BATCH_PIXELS = {"cpu": 256 * 256, "cuda": 8 * 512 * 512}
+_PROBE_PX = 80
+# The promise is 1 HU RMS and 0.5 HU mean over the body; a crop must pass with room to spare.
+_PROBE_RMS_HU, _PROBE_MEAN_HU = 0.8, 0.35
+
+
+@dataclass(frozen=True)
+class Blend:
+    """Which steps to sample, and how to mix the input and the image after each (CoreDiff's eq. 10)."""
+
+    schedule: tuple[int, ...]
+    weights: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        on_simplex = all(weight >= 0 for weight in self.weights) and abs(sum(self.weights) - 1) < 1e-6
+        if len(self.weights) != len(self.schedule) + 1 or not on_simplex:
+            raise ValueError("a blend needs one weight more than it has steps, none negative, that sum to 1")
+
+    @classmethod
+    def uncalibrated(cls, schedule: tuple[int, ...]) -> "Blend":
+        return cls(schedule, (*[0.0] * len(schedule), 1.0))
+
+    def mix(self, candidates_hu: Tensor) -> Tensor:
+        """(..., K, H, W) to (..., H, W). Pixels on which the candidates agree keep their exact value."""
+        last_hu = candidates_hu[..., -1:, :, :]
+        weights = candidates_hu.new_tensor(self.weights)[:, None, None]
+        return last_hu.squeeze(-3) + (weights * (candidates_hu - last_hu)).sum(-3)
+
+
+class Restorer:
+    """Applies a method. With `auto`, the first slice that shows a body settles the precision."""
+
+    def __init__(self, method: Method, device: torch.device = CPU, precision: str = "auto") -> None:
+        if precision != "auto" and precision not in PRECISIONS:
+            raise InputError(f"There is no precision {precision!r}. Choose auto, {', '.join(PRECISIONS)}.")
+        self.method = method.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.device = device
+        self.precision = fastest_precision(device) if precision == "auto" else PRECISIONS[precision]
+        self._unproven = precision == "auto" and self.precision != torch.float32
+
+    def candidates(self, slices_hu: Tensor, schedule: tuple[int, ...]) -> Tensor:
+        """As the method's, but padding (NaN) and values outside its range come back as they went in."""
+        slices_hu = slices_hu.to(self.device)
+        middle_hu = slices_hu[:, self.method.context_slices, None]
+        low_hu, high_hu = self.method.hu_range
+        # Where only a neighbour is padded, the slice stands in for it.
+        filled_hu = (
+            torch.where(slices_hu.isnan(), middle_hu, slices_hu).nan_to_num(AIR_HU).clamp(low_hu, high_hu)
+        )
+        if self._unproven:
+            self._check_precision(filled_hu, schedule)
+        estimates_hu = self._run(filled_hu, schedule, self.precision)
+        if not estimates_hu.isfinite().all():
+            raise FedctError("The model gave values that are not finite. Try --precision float32.")
+        inside = (middle_hu >= low_hu) & (middle_hu <= high_hu)
+        return torch.where(inside, estimates_hu.clamp(low_hu, high_hu), middle_hu)
+
+    def restore(
+        self,
+        read: Callable[[int], Hu],
+        adjoins: tuple[bool, ...],
+        blend: Blend | None = None,
+        indices: Sequence[int] | None = None,
+    ) -> Iterator[Hu]:
+        """Stream a series, or some of its slices, holding only the batch in hand and the next."""
+        blend = blend or Blend.uncalibrated(self.method.schedule())
+        indices = range(len(adjoins)) if indices is None else indices
+        reach = self.method.context_slices
+        read_once = functools.lru_cache(2 * reach + 1)(read)
+        size = max(1, _BATCH_PIXELS[self.device.type] // read_once(indices[0]).size)
+
+        def load(start: int) -> Tensor:
+            contexts = (context_indices(adjoins, index, reach) for index in indices[start : start + size])
+            return torch.from_numpy(
+                np.array([[read_once(index) for index in context] for context in contexts])
+            )
+
+        with ThreadPoolExecutor(1) as reader:
+            upcoming = reader.submit(load, 0)
+            for start in range(0, len(indices), size):
+                slices_hu = upcoming.result()
+                if start + size < len(indices):
+                    upcoming = reader.submit(load, start + size)
+                yield from blend.mix(self.candidates(slices_hu, blend.schedule)).cpu().numpy()
+
+    @torch.no_grad()
+    def _run(self, slices_hu: Tensor, schedule: tuple[int, ...], precision: torch.dtype) -> Tensor:
+        with computing_in(precision, self.device):
+            return self.method.eval().candidates(slices_hu, schedule)
+
+    def _check_precision(self, slices_hu: Tensor, schedule: tuple[int, ...]) -> None:
+        """Fall back to float32 unless 16 bits agree with it on the densest crop, where rounding is coarsest."""
+        middle_hu = slices_hu[:, self.method.context_slices]
+        rows, columns = (min(_PROBE_PX, n) for n in middle_hu.shape[1:])
+        density = F.avg_pool2d(middle_hu, (rows, columns), stride=16)
+        index, top, left = (int(n) for n in np.unravel_index(int(density.argmax()), density.shape))
+        crop_hu = slices_hu[index, None, :, 16 * top : 16 * top + rows, 16 * left : 16 * left + columns]
+        body = crop_hu[0, self.method.context_slices] > BODY_HU
+        if not body.any():
+            return
+        self._unproven = False
+        fast_hu, exact_hu = (self._run(crop_hu, schedule, p)[0, -1] for p in (self.precision, torch.float32))
+        error_hu = (fast_hu - exact_hu)[body]
+        rms_hu, mean_hu = float(error_hu.square().mean().sqrt()), float(error_hu.mean())
+        if not (rms_hu <= _PROBE_RMS_HU and abs(mean_hu) <= _PROBE_MEAN_HU):
+            log.info(
+                "Using float32: in 16 bits this model moves by %.1f HU RMS, %.1f HU mean.", rms_hu, mean_hu
+            )
+            self.precision = torch.float32

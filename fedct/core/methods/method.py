@@ -1,0 +1,78 @@
+"""The interface between a restoration method and everything that trains, calibrates or applies it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from fedct.core.slices import SlicePairs
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A loss and the tensors that it trains, with an optimiser of their own."""
+
+    parameters: dict[str, nn.Parameter]
+    loss: Callable[[SlicePairs, torch.Generator], Tensor]
+    """One loss per slice, shape (B,). Slices never mix, so gradients can be clipped per patient."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A phase of training. Its objectives take turns on each batch; the first one's loss is reported."""
+
+    name: str
+    objectives: tuple[Objective, ...]
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """What this stage changes, and so what a federated round exchanges."""
+        return {name: value for objective in self.objectives for name, value in objective.parameters.items()}
+
+
+class Method(nn.Module, ABC):
+    """Images come and go as float32 HU without padding; any scaling is the method's own affair."""
+
+    name: ClassVar[str]
+    settings_type: ClassVar[type]
+
+    settings: Any  # a frozen dataclass that describes the model fully
+    context_slices: int  # neighbours needed on each side
+    hu_range: tuple[float, float]  # values outside it pass through unchanged
+
+    @abstractmethod
+    def __init__(self, settings: Any) -> None:
+        super().__init__()
+        self.settings = settings
+
+    @abstractmethod
+    def stages(self) -> tuple[Stage, ...]:
+        """The phases of training, in order."""
+
+    @abstractmethod
+    def schedule(self, steps: int | None = None) -> tuple[int, ...]:
+        """The time steps that sampling visits: this many, or the model's default."""
+
+    @abstractmethod
+    def candidates(self, degraded_hu: Tensor, schedule: tuple[int, ...]) -> Tensor:
+        """Map (B, 2 * context_slices + 1, H, W) to estimates (B, 1 + len(schedule), H, W) of the middle slice.
+
+        The first is the input itself and the last is the default result. Calibration blends them.
+        """
+
+    def learned_state(self) -> dict[str, Tensor]:
+        """What a model file holds: everything by default, never a frozen pretrained backbone."""
+        return self.state_dict()
+
+    def load_learned_state(self, state: Mapping[str, Tensor]) -> None:
+        """The inverse of `learned_state`. Raises ValueError unless names and shapes all agree."""
+        own = self.learned_state()
+        for name in sorted(own.keys() | state.keys()):
+            found, expected = (tuple(side[name].shape) if name in side else "absent" for side in (state, own))
+            if found != expected:
+                raise ValueError(f"tensor {name} is {found}, expected {expected}")
+            if not state[name].isfinite().all():
+                raise ValueError(f"tensor {name} holds values that are not finite")
+        self.load_state_dict(state, strict=False)

@@ -1,0 +1,26 @@
+"""Methods by name. Each is imported only when chosen, so that its dependencies cost the others nothing."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from fedct.errors import InputError
+
+if TYPE_CHECKING:
+    from fedct.core.methods.method import Method
+
+
+def _corediff() -> type["Method"]:
+    from fedct.core.methods.corediff.method import CoreDiff
+
+    return CoreDiff
+
+
+_METHODS: dict[str, Callable[[], type["Method"]]] = {"corediff": _corediff}
+METHOD_NAMES = tuple(_METHODS)
+DEFAULT_METHOD = "corediff"
+
+
+def method_class(name: str) -> type["Method"]:
+    if name not in _METHODS:
+        raise InputError(f"This version of fedct has no method {name!r}. It has: {', '.join(METHOD_NAMES)}.")
+    return _METHODS[name]()

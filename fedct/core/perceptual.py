@@ -1,0 +1,59 @@
+"""The CoreDiff paper's calibration loss: the L1 distance between VGG16 features."""
+
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fedct.core.calibration import Loss, Region
+from fedct.core.hounsfield import AIR_HU, BODY_HU
+from fedct.errors import InputError
+
+# Positions in VGG16's `features`, by block; a max pool lies between blocks.
+_BLOCKS = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21))
+TENSOR_NAMES = tuple(
+    f"features.{n}.{kind}" for block in _BLOCKS for n in block for kind in ("weight", "bias")
+)
+_MOST_TILES = 12
+
+
+class Perceptual:
+    """A calibration objective. `weights` holds TENSOR_NAMES."""
+
+    def __init__(self, weights: Mapping[str, Tensor], device: torch.device) -> None:
+        self._weights = {name: weights[name].to(device, torch.float32) for name in TENSOR_NAMES}
+        self._device = device
+
+    def __call__(self, candidates_hu: Tensor, normal_hu: Tensor, region: Region) -> Loss:
+        size = region.block_px
+        if normal_hu.shape != candidates_hu.shape[1:] or size < 8:
+            raise InputError(
+                "The perceptual objective needs two slices of one size, at least 16 pixels wide."
+            )
+        planes = torch.cat([candidates_hu, normal_hu[None], region.mask[None]]).nan_to_num(AIR_HU)
+        tiles = planes.unfold(1, size, size).unfold(2, size, size).flatten(1, 2)
+        tiles = tiles[:, tiles[-1, :, 0, 0] > 0]
+        # A few weights need few pixels: take the tiles with the most body.
+        fullest = (tiles[-2] > BODY_HU).sum((1, 2)).argsort(descending=True, stable=True)[:_MOST_TILES]
+        candidates, normal = tiles[:-2, fullest].to(self._device), tiles[-2, fullest].to(self._device)
+        targets = self._features(normal)
+
+        def loss(weights: Tensor) -> Tensor:
+            features = self._features(torch.tensordot(weights.to(candidates), candidates, 1))
+            distances = [F.l1_loss(*pair) for pair in zip(features, targets, strict=True)]
+            return 0.5 * torch.stack(distances).sum()
+
+        return loss
+
+    def _features(self, tiles_hu: Tensor) -> list[Tensor]:
+        """The last convolution of the second to fourth block, before its ReLU, on the authors' grey scale."""
+        x = ((tiles_hu + 1024) / 4096).clamp(0, 1)[:, None].expand(-1, 3, -1, -1)
+        x, features = x.contiguous(memory_format=torch.channels_last), []
+        for index, block in enumerate(_BLOCKS):
+            x = F.max_pool2d(x, 2) if index else x
+            for n in block:
+                weight, bias = self._weights[f"features.{n}.weight"], self._weights[f"features.{n}.bias"]
+                x = F.conv2d(x.relu(), weight, bias, padding=1)
+            features.append(x)
+        return features[1:]

@@ -1,0 +1,132 @@
+"""Batches of training patches, cut on the device so that it never waits for the host."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fedct.core.hounsfield import AIR_HU
+from fedct.core.physics.low_dose import with_noise
+from fedct.core.volume import context_indices
+
+_CELL_PX = 16
+_AIR_WEIGHT = 0.25  # how often a patch lands in air, relative to the body
+_LONE_SHARE = 0.2  # of neighbours replaced by the slice itself, as at the end of a series
+_NOISE_SHIFT_PX = 24
+
+
+@dataclass(frozen=True)
+class SlicePairs:
+    degraded_hu: Tensor  # (B, 2 * context_slices + 1, H, W)
+    reference_hu: Tensor  # (B, 1, H, W), for the middle slice
+    valid: Tensor  # (B, 1, H, W), false for padding
+
+    def mean_square_error(self, estimate_hu: Tensor) -> Tensor:
+        """In HU², per slice, without the padding."""
+        squares = (estimate_hu - self.reference_hu).square() * self.valid
+        return squares.sum((1, 2, 3)) / self.valid.sum((1, 2, 3)).clamp(min=1)
+
+
+@dataclass(frozen=True)
+class TrainingSeries:
+    """Normal-dose slices and what a lower dose adds to them. Float16 holds tissue to under 1 HU."""
+
+    reference_hu: Tensor  # (N, H, W), NaN for padding
+    noise_hu: Tensor  # (N, H, W)
+    adjoins: tuple[bool, ...]
+    dose_fraction: float
+    floor_hu: float
+    simulated: bool  # simulated noise can be moved and negated; that of a real pair stays with its anatomy
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    other_dose_share: float = 0.0
+    other_kernel_share: float = 0.0
+
+
+class PatchSampler:
+    """Every series is drawn equally often, flipped and transposed at random."""
+
+    def __init__(
+        self,
+        series: Sequence[TrainingSeries],
+        patch_px: int,
+        context_slices: int,
+        augmentation: Augmentation,
+        device: torch.device,
+    ) -> None:
+        self._patch_px, self._reach, self._augmentation = patch_px, context_slices, augmentation
+        # One flat buffer serves series of any size with a single gather.
+        self._reference = torch.cat([one.reference_hu.flatten() for one in series]).to(device)
+        self._noise = torch.cat([one.noise_hu.flatten() for one in series]).to(device)
+        starts, facts, cells, weights, offset = [], [], [], [], 0
+        for one in series:
+            count, rows, columns = one.reference_hu.shape
+            level_hu = torch.cat(
+                [F.avg_pool2d(part.float(), _CELL_PX, ceil_mode=True) for part in one.reference_hu.split(16)]
+            )
+            weight = torch.where(level_hu > AIR_HU + 100, 1.0, _AIR_WEIGHT)
+            weight[level_hu.isnan()] = 1e-3  # cells that touch padding
+            cells.append(weight.nonzero() + torch.tensor([len(starts), 0, 0]))
+            weights.append((weight.double() / weight.sum()).flatten())
+            for index in range(count):
+                context = context_indices(one.adjoins, index, context_slices)
+                starts.append([offset + neighbour * rows * columns for neighbour in context])
+                facts.append([rows, columns, one.dose_fraction, one.floor_hu, one.simulated])
+            offset += one.reference_hu.numel()
+        self._starts, self._facts = torch.tensor(starts, device=device), torch.tensor(facts, device=device)
+        self._cells, self._cumulative = torch.cat(cells).to(device), torch.cat(weights).cumsum(0).to(device)
+
+    def draw(self, count: int, rng: torch.Generator) -> SlicePairs:
+        def uniform(*shape: int) -> Tensor:
+            return torch.rand(count, *shape, generator=rng, device=rng.device)
+
+        cell = self._cells[torch.searchsorted(self._cumulative, uniform() * self._cumulative[-1])]
+        facts, starts = self._facts[cell[:, 0]], self._starts[cell[:, 0]]
+        shape = facts[:, :2].long()
+        dose, floor_hu, simulated = facts.T[2:, :, None, None, None]
+
+        lone = uniform(starts.shape[1]) < _LONE_SHARE / 2
+        starts = torch.where(lone | (uniform(1) < _LONE_SHARE), starts[:, self._reach, None], starts)
+        starts = torch.where(uniform(1) < 0.5, starts.flip(1), starts)
+
+        # One pixel more on each side, for the kernel to use up.
+        span = torch.arange(-1, self._patch_px + 1, device=rng.device)
+        span = torch.where(uniform(2, 1) < 0.5, span.flip(0), span)
+        transposed = uniform(1, 1) < 0.5
+
+        def gather(values: Tensor, centre: Tensor) -> Tensor:
+            corner = (centre.long() - self._patch_px // 2).minimum(shape - self._patch_px).clamp(min=0)
+            rows, columns = (corner[..., None] + span).clamp(min=0).minimum(shape[..., None] - 1).unbind(1)
+            pixels = (rows * shape[:, 1:])[:, :, None] + columns[:, None, :]
+            pixels = torch.where(transposed, pixels.mT, pixels)
+            return values.take(starts[:, :, None, None] + pixels[:, None]).float()
+
+        # Each patch gets noise that it has not seen, from nearby, where its strength and grain are alike.
+        centre = (cell[:, 1:] + uniform(2)) * _CELL_PX
+        shift = (2 * uniform(2) - 1) * _NOISE_SHIFT_PX * simulated.view(-1, 1)
+        sign = 1 - 2 * simulated * (uniform(1, 1, 1) < 0.5)
+        clean_hu, noise_hu = gather(self._reference, centre), sign * gather(self._noise, centre + shift)
+
+        # From half the series' dose up to the full one, evenly in ratios.
+        other_dose = (dose / 2) ** uniform(1, 1, 1)
+        varied = uniform(1, 1, 1) < self._augmentation.other_dose_share
+        noise_hu *= torch.where(varied, (1 / other_dose - 1) / (1 / dose - 1), 1.0).sqrt()
+
+        varied = uniform(1, 1, 1) < self._augmentation.other_kernel_share
+        sharpening = (2 * uniform(1, 1, 1) - 1) * varied
+        valid = ~clean_hu.isnan()[..., 1:-1, 1:-1]
+        clean_hu = torch.where(valid, _sharpen(clean_hu.nan_to_num(AIR_HU), sharpening), AIR_HU)
+        clean_hu = clean_hu.maximum(floor_hu)
+        degraded_hu = with_noise(clean_hu, _sharpen(noise_hu, sharpening) * valid, floor_hu)
+        return SlicePairs(degraded_hu, clean_hu[:, self._reach, None], valid[:, self._reach, None])
+
+
+def _sharpen(image: Tensor, amount: Tensor) -> Tensor:
+    """As another reconstruction kernel would; a negative amount softens. Drops the outermost pixels."""
+    rows = image[..., :-2, :] + 2 * image[..., 1:-1, :] + image[..., 2:, :]
+    blurred = (rows[..., :-2] + 2 * rows[..., 1:-1] + rows[..., 2:]) / 16
+    return torch.lerp(image[..., 1:-1, 1:-1], blurred, -amount)

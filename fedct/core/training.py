@@ -1,0 +1,105 @@
+"""The one training loop, for a site on its own and for each round of a study."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedct.core.hardware import computing_in, fastest_precision
+from fedct.core.limits import require_within
+from fedct.core.methods.method import Method, Stage
+from fedct.core.slices import PatchSampler
+from fedct.errors import FedctError
+
+_CHECK_EVERY_STEPS = 10
+
+
+@dataclass(frozen=True)
+class TrainingSettings:
+    steps: int  # of one stage, at one site
+    round_steps: int  # between two aggregations of a study
+    batch_size: int
+    patch_px: int
+    learning_rate: float  # the peak: a linear rise leads to it, and a cosine down to zero
+    average_steps: int  # the final weights average over about this many steps; 0 keeps the last ones
+    other_dose_share: float = 0.5  # of patches at a random dose, from half the site's to the full dose
+    other_kernel_share: float = 0.5  # of patches sharpened or softened at random
+
+    def __post_init__(self) -> None:
+        require_within(1, 1e8, steps=self.steps, round_steps=self.round_steps)
+        require_within(1, 1024, batch_size=self.batch_size)
+        require_within(16, 1024, patch_px=self.patch_px)
+        if self.patch_px % 8:
+            raise ValueError(f"patch_px is {self.patch_px}, but must be a multiple of 8")
+        require_within(1e-8, 1, learning_rate=self.learning_rate)
+        require_within(0, 1e6, average_steps=self.average_steps)
+        require_within(
+            0, 1, other_dose_share=self.other_dose_share, other_kernel_share=self.other_kernel_share
+        )
+
+    def rate_at(self, step: int) -> float:
+        rise = min(1.0, (step + 1) / min(100, 0.1 * self.steps))
+        return self.learning_rate * rise * (1 + math.cos(math.pi * min(1.0, step / self.steps))) / 2
+
+
+class Trainer:
+    """Trains one stage of a method in place. The optimisers' state lasts from one call to the next."""
+
+    def __init__(
+        self, method: Method, stage: Stage, settings: TrainingSettings, device: torch.device, seed: int
+    ) -> None:
+        self._method = method.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._stage, self._settings, self._seed = stage, settings, seed
+        self._rng = torch.Generator(device)
+        self._precision = fastest_precision(device, training=True)
+        self.optimisers = [
+            torch.optim.Adam(objective.parameters.values(), betas=(0.9, 0.99), fused=True)
+            for objective in stage.objectives
+        ]
+
+    def run(self, sampler: PatchSampler, steps: range, proximal_weight: float = 0.0) -> Iterator[Tensor]:
+        """Take these steps of the schedule, yielding each one's loss (left on the device, so as not to wait).
+
+        `proximal_weight` is FedProx's mu: it pulls towards the weights that this call began with.
+        """
+        anchors = {name: value.detach().clone() for name, value in self._stage.parameters().items()}
+        # A repeated or resumed round draws the same patches.
+        self._rng.manual_seed(hash((self._seed, steps.start)) % 2**63)
+        for step in steps:
+            self._method.train()
+            batch, losses = sampler.draw(self._settings.batch_size, self._rng), []
+            for objective, optimiser in zip(self._stage.objectives, self.optimisers, strict=True):
+                with computing_in(self._precision, self._rng.device):
+                    loss = objective.loss(batch, self._rng).mean()
+                optimiser.zero_grad()
+                loss.backward()
+                if proximal_weight:
+                    for name, value in objective.parameters.items():
+                        if value.grad is not None:
+                            value.grad.add_(value.detach() - anchors[name], alpha=proximal_weight)
+                torch.nn.utils.clip_grad_norm_(objective.parameters.values(), 1.0, foreach=True)
+                optimiser.param_groups[0]["lr"] = self._settings.rate_at(step)
+                optimiser.step()
+                losses.append(loss.detach())
+            if (step % _CHECK_EVERY_STEPS == 0 or step == steps[-1]) and not losses[0].isfinite():
+                raise FedctError(f"Training diverged by step {step}. Lower training.learning_rate.")
+            yield losses[0]
+
+
+class WeightAverage:
+    """An exponential moving average of weights, which forgets its start quickly in a short run."""
+
+    def __init__(self, horizon_steps: int) -> None:
+        self.horizon_steps = horizon_steps
+        self.steps = 0
+        self.weights: dict[str, Tensor] = {}
+
+    @torch.no_grad()
+    def update(self, weights: Mapping[str, Tensor], steps: int) -> None:
+        """Take in the weights as they are `steps` steps after the last update."""
+        horizon = min(self.horizon_steps, self.steps / 10)
+        share = 1 - math.exp(-steps / horizon) if horizon else 1.0
+        self.weights = {name: self.weights.get(name, new).lerp(new, share) for name, new in weights.items()}
+        self.steps += steps

@@ -1,0 +1,47 @@
+"""A calibration is a JSON file, bound to one model and one scanner protocol. It stays at its site."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedct.core.inference import Blend
+from fedct.core.protocol import Protocol
+from fedct.storage.home import SiteFolder
+from fedct.storage.records import read_record, write_record
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Calibration:
+    method: str
+    model_id: str
+    protocol: Protocol
+    blend: Blend
+    objective: str
+    paired: bool
+    kept: bool  # false if the uncalibrated model did as well; the blend is then the model's default
+    loss_before: float  # by the objective, on pixels that were not fitted
+    loss_after: float
+    patients: tuple[str, ...]  # keys of those whose slices it saw, so that they are never scored
+    created: str  # ISO 8601, UTC
+
+
+def save_calibration(path: Path, calibration: Calibration) -> None:
+    write_record(path, calibration, FORMAT_VERSION)
+
+
+def load_calibration(path: Path) -> Calibration:
+    return read_record(path, Calibration, FORMAT_VERSION, "calibration")
+
+
+def site_calibrations(*sites: SiteFolder) -> list[tuple[Path, Calibration]]:
+    """Newest first."""
+    found = [(path, load_calibration(path)) for site in sites for path in site.calibrations.glob("*.json")]
+    return sorted(found, key=lambda entry: entry[1].created, reverse=True)
+
+
+def matching_calibration(
+    calibrations: list[tuple[Path, Calibration]], protocol: Protocol
+) -> tuple[Path, Calibration] | None:
+    """The newest of those made for this protocol, so that calibrating again replaces an earlier result."""
+    return next((entry for entry in calibrations if entry[1].protocol.matches(protocol)), None)

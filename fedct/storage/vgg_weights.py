@@ -1,0 +1,40 @@
+"""VGG16's weights, from a folder or from the Hugging Face Hub."""
+
+import os
+from pathlib import Path
+
+import safetensors
+from torch import Tensor
+
+from fedct.core.perceptual import TENSOR_NAMES
+from fedct.errors import InputError
+
+DEFAULT_VGG = "timm/vgg16.tv_in1k"
+_FILE_NAME = "model.safetensors"
+
+
+def load_vgg(source: str) -> dict[str, Tensor]:
+    """`source` is a safetensors file, a folder that holds model.safetensors, or a hub id."""
+    path = Path(source) / _FILE_NAME if Path(source).is_dir() else Path(source)
+    if not Path(source).exists():
+        path = _download(source)
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in TENSOR_NAMES}
+    except (safetensors.SafetensorError, OSError) as error:
+        raise InputError(
+            f"Cannot read VGG16 from {path} ({error}). Use the files of {DEFAULT_VGG}."
+        ) from None
+
+
+def _download(hub_id: str) -> Path:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # read on import
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(hub_id, _FILE_NAME))
+    except Exception as error:  # the hub's errors share no base class
+        raise InputError(
+            f"{hub_id} is not a folder, and could not be downloaded ({type(error).__name__}). "
+            f"Put {_FILE_NAME} of {DEFAULT_VGG} in a folder, and name that with --vgg."
+        ) from None

@@ -1,0 +1,135 @@
+"""Apply a model to DICOM series."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedct.core.hardware import choose_device, precision_name
+from fedct.core.inference import Blend, Restorer
+from fedct.core.methods.registry import DEFAULT_METHOD
+from fedct.core.protocol import Protocol
+from fedct.core.volume import Hu
+from fedct.dicom.read_series import Series, find_series
+from fedct.dicom.write_series import Derivation
+from fedct.errors import InputError
+from fedct.progress import Progress, silent, tracked
+from fedct.storage.calibration_file import Calibration, load_calibration, matching_calibration
+from fedct.storage.model_file import Model
+from fedct.workflows.holdings import calibrations_of, choose_models, choose_site
+from fedct.workflows.outputs import check_output, write_outputs
+
+log = logging.getLogger(__name__)
+
+_Stored = tuple[Path, Calibration]
+
+
+@dataclass(frozen=True)
+class DenoisedSeries:
+    source: Path  # the first slice
+    output: Path
+    slices: int
+    calibration: Path | None
+
+
+@dataclass(frozen=True)
+class Denoised:
+    method: str
+    model_id: str
+    precision: str
+    series: list[DenoisedSeries]
+    skipped: list[tuple[Path, str]]  # with the reason
+
+
+def denoise(
+    images: Path | str,
+    output: Path | str,
+    *,
+    site: str | None = None,
+    method: str | None = None,
+    model: Path | str | None = None,
+    calibration: Path | str | None = None,
+    calibrated: bool = True,
+    steps: int | None = None,
+    precision: str = "auto",
+    device: str = "auto",
+    progress: Progress = silent,
+) -> Denoised:
+    """Write a denoised copy of every CT series in `images`.
+
+    Each series gets the calibration made for its protocol, if there is one and `calibrated` is true.
+    A `calibration` file applies to all of them.
+    """
+    check_output(Path(output))
+    if calibration is not None and not calibrated:
+        raise InputError("--calibration and --uncalibrated contradict each other. Give one of them.")
+    forced = None if calibration is None else (Path(calibration), load_calibration(Path(calibration)))
+    if method is None and model is None:
+        method = forced[1].method if forced else DEFAULT_METHOD
+    folder = choose_site(site, model)
+    (chosen,) = choose_models(folder, model, method)
+    schedule = chosen.method.schedule(steps)
+    if forced:
+        _require_fit(forced, chosen, steps)
+    stored = calibrations_of(chosen, folder) if calibrated and not forced else []
+    stored = [entry for entry in stored if steps is None or entry[1].blend.schedule == schedule]
+    restorer = Restorer(chosen.method, choose_device(device), precision)
+
+    found = find_series(Path(images), progress)
+    series = [one for one in found.series if not one.denoised]
+    if not series:
+        raise InputError(f"fedct has already denoised {images}. Name the original scan.")
+    done = [(one.paths[0].parent, "fedct has already denoised it") for one in found.series if one.denoised]
+    for entry in done:
+        log.warning("Skipped %s: %s.", *entry)
+    log.info("Denoising with %s, model %s.", chosen.method.name, chosen.id)
+    used: list[_Stored | None] = []
+
+    def derive(one: Series) -> tuple[Iterable[Hu], Derivation]:
+        used.append(entry := _pick(forced, stored, one.protocol))
+        blend = entry[1].blend if entry else Blend.uncalibrated(schedule)
+        weights = "/".join(f"{weight:.3f}" for weight in blend.weights)
+        state = (
+            f"calibrated for {entry[1].objective} ({weights})" if entry and entry[1].kept else "uncalibrated"
+        )
+        text = (
+            f"Denoised by fedct: {chosen.method.name} model {chosen.id}, {len(blend.schedule)} steps, {state}"
+        )
+        slices_hu = restorer.restore(one.read, one.adjoins, blend)
+        return tracked(slices_hu, "Denoising", len(one), progress), Derivation(chosen.method.name, text)
+
+    places = write_outputs(series, Path(output), derive)
+    written = [
+        DenoisedSeries(one.paths[0], place, len(one), entry[0] if entry else None)
+        for one, place, entry in zip(series, places, used, strict=True)
+    ]
+    return Denoised(
+        chosen.method.name, chosen.id, precision_name(restorer.precision), written, [*found.skipped, *done]
+    )
+
+
+def _require_fit(forced: _Stored, model: Model, steps: int | None) -> None:
+    path, calibration = forced
+    if calibration.model_id != model.id:
+        raise InputError(
+            f"{path} was fitted for model {calibration.model_id}, but this is model {model.id}. "
+            "Calibrate this model, or name the other with --model."
+        )
+    if steps not in (None, fitted := len(calibration.blend.schedule)):
+        raise InputError(f"{path} was fitted on {fitted} steps, not {steps}. Leave --steps out.")
+
+
+def _pick(forced: _Stored | None, stored: list[_Stored], protocol: Protocol) -> _Stored | None:
+    entry = forced or matching_calibration(stored, protocol)
+    if entry is None:
+        log.info("Using no calibration for %s.", protocol)
+    elif entry[1].protocol.matches(protocol):
+        log.info("Using calibration %s for %s.", entry[0], protocol)
+    else:
+        log.warning(
+            "Using calibration %s across protocols: made for %s, applied to %s.",
+            entry[0],
+            entry[1].protocol,
+            protocol,
+        )
+    return entry

@@ -1,0 +1,78 @@
+"""Make low-dose series from routine ones."""
+
+import logging
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import tee
+from pathlib import Path
+
+import torch
+
+from fedct.core.hardware import choose_device
+from fedct.core.physics.low_dose import LOWEST_DOSE, Scanner, fit_scanner, missing_noise, with_noise
+from fedct.core.volume import Hu, spread_runs
+from fedct.dicom.read_series import Series, find_series
+from fedct.dicom.write_series import Derivation
+from fedct.errors import InputError
+from fedct.progress import Progress, silent, tracked
+from fedct.workflows.outputs import check_output, write_outputs
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Simulated:
+    source: Path  # the first slice
+    output: Path
+    slices: int
+
+
+def simulate(
+    images: Path | str,
+    output: Path | str,
+    dose_fraction: float,
+    *,
+    seed: int = 0,
+    device: str = "auto",
+    progress: Progress = silent,
+) -> list[Simulated]:
+    """Write every CT series in `images` as it would look at this fraction of its dose."""
+    if not LOWEST_DOSE <= dose_fraction <= 1:
+        raise InputError(
+            f"The dose is {dose_fraction:g}, but must be a fraction from {LOWEST_DOSE} to 1: a quarter is 0.25."
+        )
+    check_output(Path(output))
+    series, chosen_device = find_series(Path(images), progress).series, choose_device(device)
+
+    def derive(one: Series) -> tuple[Iterable[Hu], Derivation]:
+        scanner, rng = scanner_of(one, seed, chosen_device)
+        slices_hu = _at_low_dose(one, scanner, dose_fraction, rng)
+        label = f"simulated {100 * dose_fraction:.3g}% dose"
+        derivation = Derivation(label, f"Noise added by fedct for {label}, seed {seed}", dose_fraction)
+        return tracked(slices_hu, "Simulating", len(one), progress), derivation
+
+    places = write_outputs(series, Path(output), derive)
+    return [Simulated(one.paths[0], place, len(one)) for one, place in zip(series, places, strict=True)]
+
+
+def scanner_of(series: Series, seed: int, device: torch.device) -> tuple[Scanner, torch.Generator]:
+    """A series' noise model, and a generator that gives it noise of its own under any one seed."""
+    sample = series.volume(spread_runs(len(series), runs=4, length=2))
+    scanner = fit_scanner(sample, device)
+    if not scanner.measured:
+        log.warning(
+            "%s shows no noise in soft tissue to match, so it is taken to have had %d photons per ray.",
+            series.paths[0].parent,
+            scanner.photons,
+        )
+    return scanner, torch.Generator(device).manual_seed(zlib.crc32(sample.hu.tobytes() + str(seed).encode()))
+
+
+def _at_low_dose(
+    series: Series, scanner: Scanner, dose_fraction: float, rng: torch.Generator
+) -> Iterator[Hu]:
+    slices_hu, again = tee(torch.from_numpy(series.read(index)) for index in range(len(series)))
+    noises_hu = missing_noise(again, series.adjoins, scanner, dose_fraction, rng)
+    for hu, noise_hu in zip(slices_hu, noises_hu, strict=True):
+        yield with_noise(hu, noise_hu.cpu(), scanner.floor_hu).numpy()
