@@ -1,0 +1,113 @@
+"""fedct client: take part in a study as a site."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fedct.cli.output import PATH, json_option, progress_display, show, table
+
+_site_option = click.option("--site", help="The site's name. Default: the only site on this machine.")
+_min_patients_option = click.option(
+    "--min-patients", type=int, help="Scores over fewer patients stay at the site. Default: 3. Remembered."
+)
+
+
+@click.group("client")
+def command() -> None:
+    """Take part in a study as a site."""
+
+
+@command.command()
+@click.option("--site", required=True, help="The site's name, as its invitation has it.")
+@click.option("--invite", type=PATH, help="The invitation file. Needed the first time.")
+@click.option("--data", type=PATH, help="The folder of CT images. Needed the first time.")
+@click.option(
+    "--dose", "dose_fraction", type=float, help="The dose to simulate, as a fraction. Default: 0.25."
+)
+@_min_patients_option
+@click.option("--address", metavar="HOST:PORT", help="The server's address, in place of the invitation's.")
+@click.option("--epsilon", type=float, help="Refused: this version has no differential privacy.")
+@click.option("--config", type=PATH, help="A site file (YAML). Options override it.")
+@json_option
+def join(site: str, invite: Path | None, config: Path | None, as_json: bool, **options: Any) -> None:
+    """Train in the study until this site holds its final models. Settings are remembered."""
+    from fedct.federation.client import join_study
+    from fedct.federation.site_state import SiteState
+    from fedct.storage.home import SiteFolder
+
+    given = _given(options)
+    if sys.stdin is not None and sys.stdin.isatty():
+        state = SiteState(SiteFolder.named(site))
+        settings, _ = state.settings(config, given)
+        if invite is None and not state.membership.exists():
+            invite = _ask("Invitation file from the coordinator")
+        if settings.data is None:
+            given["data"] = _ask("Folder of this site's CT images")
+    with progress_display() as progress:
+        models = join_study(site, invite, config, given, progress=progress)
+    text = (
+        f"{site} holds the final models. Next: fedct calibrate --site {site} --ldct LOW.dcm --ndct NORMAL.dcm"
+    )
+    show({"site": site, "models": {path.stem: path for path in models}}, text, as_json)
+
+
+@command.command()
+@_site_option
+@json_option
+def status(site: str | None, as_json: bool) -> None:
+    """Show the site's data, models and calibrations, and what has left it."""
+    from fedct.federation.site_status import site_status
+
+    result = site_status(site)
+    sent = result["sent"]
+    messages = ", ".join(f"{count} {kind}{'s' * (count > 1)}" for kind, count in sent["messages"].items())
+    rows = [
+        ("Site", f"{result['site']} ({'joined now' if result['running'] else 'not running'})"),
+        ("Coordinator", result["address"] or "none"),
+        ("Data", f"{result['data'] or 'none'} (unpaired scans at {result['dose_fraction']:.0%} dose)"),
+        *([("Model", model["path"]) for model in result["models"].values()] or [("Model", "none yet")]),
+        *(
+            [("Calibration", _describe(entry)) for entry in result["calibrations"]]
+            or [("Calibration", "none")]
+        ),
+        ("Privacy", f"no differential privacy; scores need {result['min_patients']} patient(s) to leave"),
+        ("Sent", f"{messages or 'nothing'}; {sent['with_scores']} with scores; {sent['bytes'] / 1e6:.1f} MB"),
+        ("Log of those", sent["log"]),
+        *(("Not yet sent", f"the calibrated scores of {method}") for method in result["kept_reports"]),
+    ]
+    show(result, "\n".join(f"{label:<14}{value}" for label, value in rows), as_json)
+
+
+@command.command()
+@_site_option
+@_min_patients_option
+@json_option
+def report(site: str | None, as_json: bool, **options: Any) -> None:
+    """Send the calibrated models' held-out scores to the study."""
+    from fedct.federation.report import report_scores
+
+    with progress_display() as progress:
+        results = report_scores(site, _given(options), progress=progress)
+    groups = ("input", "uncalibrated", "calibrated")
+    rows: list[list[object]] = [["method", "patients", *(f"{group} dB" for group in groups), "status"]]
+    for method, values in results.items():
+        psnr = [f"{values[f'{group}_psnr']:.2f}" for group in groups]
+        rows.append([method, values["patients"], *psnr, values["status"]])
+    show({"reports": results}, table(rows), as_json)
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _ask(question: str) -> Path:
+    return Path(click.prompt(question, err=True).strip()).expanduser()
+
+
+def _describe(calibration: dict[str, Any]) -> str:
+    notes = [calibration["objective"]]
+    notes += [] if calibration["kept"] else ["no better than uncalibrated"]
+    notes += [] if calibration["current"] else ["for an earlier model"]
+    return f"{calibration['method']} on {calibration['protocol']} ({'; '.join(notes)})"

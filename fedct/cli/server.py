@@ -1,0 +1,100 @@
+"""fedct server: coordinate a study."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fedct.cli.output import PATH, json_option, show, table
+
+
+@click.group("server")
+def command() -> None:
+    """Coordinate a study."""
+
+
+@command.command()
+@click.option("--config", type=PATH, help="A study file (YAML). Options override it.")
+@click.option("--method", "methods", multiple=True, help="A method to train; repeatable. Default: all.")
+@click.option("--preset", help="paper, compact (the default) or tiny.")
+@click.option("--rounds", type=int, help="Rounds of each method. Default: the preset's.")
+@click.option(
+    "--min-sites", type=int, help="Sites that a round needs. Default: 1, after a wait for all invited."
+)
+@click.option(
+    "--address", metavar="HOST:PORT", help="Where sites reach this server. Default: 127.0.0.1:8470."
+)
+@click.option("--new", is_flag=True, help="Begin another study. The current one's files are kept.")
+@click.option("--exit-when-done", is_flag=True, help="Stop once the sites hold the final models.")
+def start(config: Path | None, new: bool, exit_when_done: bool, **options: Any) -> None:
+    """Begin a study, or resume it. Settings are remembered."""
+    from fedct.federation.server import run_server
+
+    given = {name: value for name, value in options.items() if value not in (None, ())}
+    run_server(config, given, new=new, exit_when_done=exit_when_done)
+
+
+@command.command()
+@click.argument("site")
+@click.option("-o", "--output", type=PATH, required=True, help="The invitation file to write.")
+@click.option(
+    "--address", metavar="HOST:PORT", help="Where the site reaches the server. Default: the server's."
+)
+@click.option("--days", type=float, default=7, show_default=True, help="How long the invitation lasts.")
+@json_option
+def invite(site: str, output: Path, address: str | None, days: float, as_json: bool) -> None:
+    """Write a one-time invitation for SITE, before or during a study."""
+    import shlex
+
+    from fedct.federation.roster import invite_site
+
+    invitation = invite_site(site, output, address=address, days=days)
+    text = (
+        f"Wrote {output}, which lets {site} enrol once at {invitation.address}, "
+        f"until {invitation.expires:%Y-%m-%d %H:%M} UTC.\nSend it like a password. The site runs:\n"
+        f"  fedct client join --site {site} --invite {shlex.quote(str(output))} --data DIR"
+    )
+    expires = invitation.expires.isoformat()
+    show({"site": site, "path": output, "address": invitation.address, "expires": expires}, text, as_json)
+
+
+@command.command()
+@click.argument("site")
+@json_option
+def revoke(site: str, as_json: bool) -> None:
+    """Withdraw SITE's key and invitation, at once."""
+    from fedct.federation.roster import revoke_site
+
+    revoke_site(site)
+    show({"site": site, "state": "revoked"}, f"{site} is revoked. A new invitation lets it back in.", as_json)
+
+
+@command.command()
+@json_option
+def status(as_json: bool) -> None:
+    """Show the rounds, the sites and their latest scores."""
+    from fedct.federation.server_status import server_status
+
+    result = server_status()
+    server = f"running on {result['address']}" if result["running"] else "not running"
+    if result["study"] is None:
+        lines = ["There is no study yet. Begin one with 'fedct server start'."]
+    else:
+        lines = [
+            f"{result['state'].capitalize()}: round {result['round']} of {result['rounds']}; server {server}."
+        ]
+    lines += [f"Final {method}: {path}" for method, path in result["models"].items()]
+    if result["sites"]:
+        lines += ["", _site_table(result["sites"])]
+    lines += [f"{name} {site['fault']}." for name, site in result["sites"].items() if site["fault"]]
+    show(result, "\n".join(lines), as_json)
+
+
+def _site_table(sites: dict[str, Any]) -> str:
+    columns = {"input dB": "input_psnr", "model dB": "psnr", "calibrated dB": "calibrated_psnr"}
+    rows: list[list[object]] = [["site", "state", "rounds", "method", "patients", *columns]]
+    for name, site in sites.items():
+        for method, scores in (site["scores"] or {"-": {}}).items():
+            values = [f"{scores[key]:.2f}" if key in scores else "-" for key in columns.values()]
+            rows.append([name, site["state"], site["rounds"], method, scores.get("patients", "-"), *values])
+    return table(rows)

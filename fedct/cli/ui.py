@@ -1,0 +1,38 @@
+"""fedct ui: the studies' scores in a browser."""
+
+import sys
+
+import click
+
+from fedct.errors import InputError
+
+
+@click.command("ui")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=5000, show_default=True, help="0 takes a free one."
+)
+@click.option("--no-browser", is_flag=True, help="Print the page's address without opening it.")
+def command(port: int, no_browser: bool) -> None:
+    """Open MLflow's page on this machine's studies."""
+    import socket
+
+    from fedct.federation.server_folder import ServerFolder
+    from fedct.federation.server_status import tracking_location
+    from fedct.tracking import serve_ui, store_uri
+
+    store, location = ServerFolder.under().tracking_store, tracking_location()
+    if location != store_uri(store):
+        click.echo(f"The current study logs to {location}, not to this machine's store.", err=True)
+
+    def announce(url: str) -> None:
+        click.echo(url)
+        click.echo("The page is open to this machine only. Press Ctrl+C to stop.", err=True)
+        if sys.stdout.isatty() and not no_browser:
+            click.launch(url)
+
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise InputError(f"Cannot use port {port}: {error.strerror}. Choose another with --port.") from None
+    with listener:
+        serve_ui(store, listener, announce)

@@ -1,0 +1,62 @@
+"""One task, put to any number of sites, and what comes back."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from typing import Generic, TypeVar
+
+from fedct.errors import InputError
+from fedct.federation.envelope import Envelope
+from fedct.federation.messages import Reply
+from fedct.federation.superlink import Session, SuperLink, Ticket
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class Exchange(Generic[T]):
+    """Asks each connection once, so a site that restarts is asked again and one that fails is left alone."""
+
+    def __init__(self, link: SuperLink, task: Envelope, accept: Callable[[Reply, Envelope], T]) -> None:
+        """`accept` turns a reply into a result, or rejects it with a ValueError that says what it held."""
+        self._link, self._task, self._accept = link, task, accept
+        self._asked: dict[str, Session] = {}
+        self._open: dict[str, Ticket] = {}
+        self.faults: dict[str, str] = {}
+
+    def ask(self, online: Mapping[str, Session]) -> None:
+        due = [session for site, session in online.items() if self._asked.get(site) != session]
+        for ticket in self._link.send(due, self._task) if due else ():
+            site = ticket.session.site
+            if site in self._open:
+                self._link.close(self._open[site])
+            self._asked[site], self._open[site] = ticket.session, ticket
+
+    def awaited(self, online: Mapping[str, Session]) -> set[str]:
+        """Who is at work on it. A site whose heartbeat has stopped is not awaited, but may still answer."""
+        return self._open.keys() & online.keys()
+
+    def collect(self) -> Iterator[tuple[str, T]]:
+        """The results that have arrived since the last call. A reply belongs to the site that was asked."""
+        for site, ticket in list(self._open.items()):
+            try:
+                if (envelope := self._link.reply(ticket)) is None:
+                    continue
+                reply = Reply.decode(envelope.record, site)
+                if reply.failure:
+                    raise ValueError(f"the error code {reply.failure}")
+                result = self._accept(reply, envelope)
+            except (InputError, ValueError) as error:
+                self._fault(site, f"sent {error if isinstance(error, ValueError) else 'an unreadable reply'}")
+            else:
+                self.faults.pop(site, None)
+                self._link.close(self._open.pop(site))
+                yield site, result
+
+    def close(self) -> None:
+        for site in list(self._open):
+            self._fault(site, "did not answer in time")
+
+    def _fault(self, site: str, reason: str) -> None:
+        log.warning("%s %s.", site, reason)
+        self.faults[site] = reason
+        self._link.close(self._open.pop(site))

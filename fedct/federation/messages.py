@@ -1,0 +1,115 @@
+"""Everything that passes between a site and the coordinator.
+
+Nothing leaves a site but an `Enrolment`, a `Reply` or a `Report`, and the one array of trained weights that
+goes with a reply. None has a field for free text, so a path, a DICOM tag or an exception has no way out.
+"""
+
+from enum import StrEnum
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from fedct.federation.records import Fields, Record
+
+ENROL_PATH = "/v1/fedct/enrol"
+REPORT_PATH = "/v1/fedct/report"
+KEY_HEADER = "fedct-key"
+SIGNATURE_HEADER = "fedct-signature"
+
+Count = Annotated[int, Field(ge=1, le=10**9)]
+Figure = Annotated[float, Field(ge=-1e9, le=1e9)]
+Hex = Annotated[str, Field(pattern=r"^[0-9a-f]{1,64}$")]
+
+
+# From a site to the coordinator
+
+
+class Quality(Fields):
+    """Means over held-out patients."""
+
+    psnr: Figure
+    ssim: Figure
+    rmse: Figure
+
+
+class HeldOutScores(Fields):
+    patients: Count
+    window_hu: tuple[Figure, Figure]
+    input: Quality
+    restored: Quality
+    calibrated: Quality | None = None
+
+
+class Failure(StrEnum):
+    """All that the coordinator learns of an error. The detail stays in the site's own log."""
+
+    UNUSABLE_TASK = "unusable_task"
+    OUT_OF_MEMORY = "out_of_memory"
+    FAILED = "failed"
+
+
+class Enrolment(Record):
+    """Sent once, signed by the new key that the coordinator is to accept from then on."""
+
+    site: str = Field(max_length=63)  # as the invitation has it
+    token: Hex
+
+
+class Reply(Record):
+    """The answer to a task. After training it comes with the stage's weights."""
+
+    training_slices: Count | None = None  # the site's share in the mean
+    scores: HeldOutScores | None = None  # of the weights that the task carried
+    failure: Failure | None = None
+
+
+class Report(Record):
+    """The scores of a final model after calibration."""
+
+    model_id: Hex
+    scores: HeldOutScores
+
+
+# From the coordinator to a site
+
+
+class Training(Fields):
+    stage: str
+    first_step: Annotated[int, Field(ge=0)]  # in the stage's learning-rate schedule
+    proximal_weight: Annotated[float, Field(ge=0)]
+    seed: int
+    round: Count  # of the whole study
+    rounds: Count
+
+
+class Delivery(Fields):
+    provenance: dict[str, Any]
+    methods: tuple[str, ...]  # all that the study will deliver
+
+
+class Task(Record):
+    """Comes with the model's weights. It can name an installed method, but no code, path or address."""
+
+    study: Hex
+    recipe: dict[str, Any]
+    score: bool
+    work: Training | Delivery
+
+
+RefusalCode = Literal[
+    "unknown_invitation",
+    "expired_invitation",
+    "key_in_use",
+    "unknown_site",
+    "unknown_model",
+    "malformed",
+    "newer_version",
+]
+
+
+class Refusal(Exception):
+    """The coordinator declines a request. The site words the code for its user."""
+
+    def __init__(self, code: RefusalCode) -> None:
+        super().__init__(code)
+        self.code = code

@@ -1,0 +1,104 @@
+"""Tell the study how a site's calibrated models score."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fedct.core.hardware import choose_device
+from fedct.errors import InputError
+from fedct.federation.envelope import Envelope
+from fedct.federation.fleet_connection import RefusedError, UnreachableError
+from fedct.federation.messages import HeldOutScores, Report
+from fedct.federation.records import locked
+from fedct.federation.site_state import SiteSettings, SiteState
+from fedct.federation.site_worker import quality
+from fedct.federation.study import figures
+from fedct.progress import Progress, silent
+from fedct.storage.calibration_file import site_calibrations
+from fedct.storage.home import find_site, private_folder
+from fedct.storage.model_file import load_model
+from fedct.workflows.score_site import score_calibrated
+from fedct.workflows.site_data import load_site_data
+
+log = logging.getLogger(__name__)
+
+
+def report_scores(
+    site: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    *,
+    home: Path | None = None,
+    progress: Progress = silent,
+) -> dict[str, dict[str, Any]]:
+    """Score each calibrated model on held-out patients and send the means. Returns them by method.
+
+    Each has a `status`: `sent`, `kept` until the coordinator can be reached, or `withheld` by `min_patients`.
+    """
+    state = SiteState(find_site(site, home))
+    settings, preferences = state.settings(options=options)
+    name = state.folder.name
+    if settings.data is None or not state.membership.exists() or not state.folder.models():
+        raise InputError(f"{name} holds no model from a study. Run 'fedct client join --site {name}' first.")
+    calibrated = {calibration.model_id for _, calibration in site_calibrations(state.folder)}
+    models = [model for model in map(load_model, state.folder.models()) if model.id in calibrated]
+    if not models:
+        raise InputError(
+            f"{name} has no calibration of its current models, so there is nothing to report. "
+            f"Run 'fedct calibrate --site {name} --ldct LOW.dcm --ndct NORMAL.dcm' first."
+        )
+    device = choose_device(settings.device)
+    data = load_site_data(
+        settings.data, settings, split_file=state.folder.split, device=device, progress=progress
+    )
+    scored = [(model, score_calibrated(state.folder, model, data.held_out, device)) for model in models]
+    preferences.write(state.preferences)
+    results = {}
+    for model, scores in scored:
+        shared = HeldOutScores(
+            patients=scores.patients,
+            window_hu=scores.window_hu,
+            input=quality(scores.input),
+            restored=quality(scores.uncalibrated),
+            calibrated=quality(scores.calibrated),
+        )
+        with locked(private_folder(state.outbox)):
+            Report(model_id=model.id, scores=shared).write(state.outbox / f"{model.method.name}.json")
+        values = {key.removeprefix("report_"): value for key, value in figures(shared).items()}
+        results[model.method.name] = values | {
+            "window_hu": list(shared.window_hu),
+            "protocol_matched": scores.protocol_matched,
+        }
+    outcomes = send_kept_reports(state, settings, strict=True)
+    return {method: {"status": outcomes.get(method, "sent"), **values} for method, values in results.items()}
+
+
+def send_kept_reports(state: SiteState, settings: SiteSettings, *, strict: bool = False) -> dict[str, str]:
+    """Empty the outbox as far as possible. The site's minimum is applied here, as the reports leave.
+
+    A report that the study has no use for is dropped: with a warning or, if `strict`, an error.
+    """
+    outcomes = {}
+    with locked(private_folder(state.outbox)):
+        for path in sorted(state.outbox.glob("*.json")):
+            report, method = Report.read(path), path.stem
+            if not settings.may_share(report.scores.patients, f"The calibrated scores of {method}"):
+                outcomes[method] = "withheld"
+                path.unlink()
+                continue
+            try:
+                state.endpoint(settings).post(report)
+                outcomes[method] = "sent"
+            except UnreachableError as error:
+                log.warning("%s The next 'fedct client report' or 'join' sends these scores.", error)
+                outcomes[method] = "kept"
+                continue
+            except RefusedError as error:
+                if strict:
+                    raise
+                log.warning("%s", error)
+            finally:
+                if outcomes.get(method) != "kept":
+                    state.log_departure("report", report.model_dump(mode="json"), Envelope(report.encode()))
+                    path.unlink()
+    return outcomes

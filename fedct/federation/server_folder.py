@@ -1,0 +1,58 @@
+"""The paths of the coordinator's state."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedct.storage.home import home_folder
+
+
+@dataclass(frozen=True)
+class StudyFolder:
+    path: Path
+
+    @property
+    def definition(self) -> Path:
+        return self.path / "study.json"
+
+    @property
+    def history(self) -> Path:
+        return self.path / "history.jsonl"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.safetensors"
+
+    def model(self, method: str) -> Path:
+        return self.path / f"{method}.safetensors"
+
+
+@dataclass(frozen=True)
+class ServerFolder:
+    path: Path
+
+    @classmethod
+    def under(cls, home: Path | None = None) -> "ServerFolder":
+        return cls((home or home_folder()).absolute() / "server")
+
+    @property
+    def roster(self) -> Path:
+        return self.path / "roster.json"
+
+    @property
+    def activity(self) -> Path:
+        """What a running server is doing now."""
+        return self.path / "activity.json"
+
+    @property
+    def tracking_store(self) -> Path:
+        return self.path / "mlflow.db"
+
+    def current_study(self) -> StudyFolder | None:
+        """Studies are numbered, and only the last one runs."""
+        folders = [path.parent for path in (self.path / "studies").glob("*/study.json")]
+        numbered = [folder for folder in folders if folder.name.isdecimal()]
+        return StudyFolder(max(numbered, key=lambda folder: int(folder.name))) if numbered else None
+
+    def next_study(self) -> StudyFolder:
+        current = self.current_study()
+        return StudyFolder(self.path / "studies" / f"{int(current.path.name) + 1 if current else 1:03d}")

@@ -1,0 +1,48 @@
+"""What a site holds, and what has left it."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from fedct.federation.records import is_locked
+from fedct.federation.site_state import Departure, SiteState
+from fedct.storage.calibration_file import site_calibrations
+from fedct.storage.home import find_site
+from fedct.storage.model_file import load_model
+
+
+def site_status(site: str | None = None, *, home: Path | None = None) -> dict[str, Any]:
+    """What `fedct client status --json` prints. docs/federation.md lists the keys."""
+    state = SiteState(find_site(site, home))
+    settings, _ = state.settings()
+    models = {path.stem: {"path": str(path), "id": load_model(path).id} for path in state.folder.models()}
+    sent = Departure.read_journal(state.sent)
+    return {
+        "site": state.folder.name,
+        "running": is_locked(state.folder.path),
+        "address": state.endpoint(settings).address if state.membership.exists() else None,
+        "data": settings.data and str(settings.data),
+        "dose_fraction": settings.dose_fraction,
+        "min_patients": settings.min_patients,
+        "model": next((model["path"] for model in models.values()), None),
+        "models": models,
+        "calibrations": [
+            {
+                "path": str(path),
+                "method": calibration.method,
+                "protocol": str(calibration.protocol),
+                "objective": calibration.objective,
+                "kept": calibration.kept,
+                "current": any(model["id"] == calibration.model_id for model in models.values()),
+            }
+            for path, calibration in site_calibrations(state.folder)
+        ],
+        "epsilon": None,
+        "sent": {
+            "messages": dict(Counter(departure.kind for departure in sent)),
+            "with_scores": sum("scores" in departure.fields for departure in sent),
+            "bytes": sum(departure.size_bytes for departure in sent),
+            "log": str(state.sent),
+        },
+        "kept_reports": sorted(path.stem for path in state.outbox.glob("*.json")),
+    }

@@ -1,0 +1,151 @@
+"""What a site does with a task. The data, the model and the optimiser stay warm from round to round."""
+
+import hashlib
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedct.config import Recipe, build_method, parse_settings
+from fedct.core.methods.method import Method
+from fedct.core.slices import PatchSampler
+from fedct.core.training import Trainer
+from fedct.errors import FedctError, InputError
+from fedct.federation.envelope import Envelope
+from fedct.federation.messages import Delivery, Failure, HeldOutScores, Quality, Reply, Task, Training
+from fedct.federation.site_state import Completion, SiteSettings, SiteState
+from fedct.federation.weights import flatten, unflatten
+from fedct.metrics.scores import Scores
+from fedct.progress import Progress, tracked
+from fedct.storage.atomic_write import write_file
+from fedct.storage.model_file import model_bytes
+from fedct.workflows.score_site import score_model
+from fedct.workflows.site_data import SiteData
+
+log = logging.getLogger(__name__)
+
+
+class SiteWorker:
+    def __init__(
+        self,
+        state: SiteState,
+        settings: SiteSettings,
+        data: SiteData,
+        device: torch.device,
+        progress: Progress,
+    ) -> None:
+        self._state, self._settings, self._data = state, settings, data
+        self._device, self._progress = device, progress
+        self._model: tuple[Any, Recipe, Method] | None = None
+        self._training: tuple[str, Trainer, PatchSampler] | None = None
+        self._received: set[tuple[str, str]] = set()
+        self._shares_scores: bool | None = None
+        self.done = False
+        self.error: FedctError | None = None
+        """Why the last task failed. The coordinator gets a code, and only the site's user gets this."""
+
+    def handle(self, envelope: Envelope) -> Envelope:
+        failure, values = Failure.UNUSABLE_TASK, None
+        try:
+            task = Task.decode(envelope.record, "The coordinator's task")
+            recipe, method = self._load(task, envelope)
+            failure = Failure.FAILED
+            if isinstance(task.work, Training):
+                self._state.completion.unlink(missing_ok=True)
+                scores = self._score(method) if task.score else None
+                trained = self._train(task.work, recipe, method)
+                reply, values = Reply(training_slices=self._data.training_slices, scores=scores), trained
+            else:
+                self._keep(task, task.work, method)
+                reply = Reply(scores=self._score(method))
+        except Exception as error:
+            self.error = _for_the_site(error)
+            out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
+            reply, values = Reply(failure=Failure.OUT_OF_MEMORY if out_of_memory else failure), None
+        answer = Envelope(reply.encode(), values)
+        kind = "error" if reply.failure else "receipt" if values is None else "update"
+        self._state.log_departure(kind, reply.model_dump(mode="json", exclude_none=True), answer)
+        return answer
+
+    def _load(self, task: Task, envelope: Envelope) -> tuple[Recipe, Method]:
+        if self._model is None or self._model[0] != (task.study, task.recipe):
+            recipe = parse_settings(Recipe, task.recipe, "The coordinator's recipe")
+            self._model = ((task.study, task.recipe), recipe, build_method(recipe.method, recipe.model))
+            self._training = None
+        _, recipe, method = self._model
+        try:
+            method.load_learned_state(unflatten(envelope.values, method.learned_state()))
+        except ValueError as error:
+            raise InputError(f"The coordinator sent {error}. Check that both run the same fedct.") from None
+        return recipe, method
+
+    def _train(self, work: Training, recipe: Recipe, method: Method) -> NDArray[np.float32]:
+        stage = next((stage for stage in method.stages() if stage.name == work.stage), None)
+        if stage is None:
+            raise InputError(
+                f"{method.name} has no stage {work.stage!r} here. Install the coordinator's fedct."
+            )
+        if self._training is None or self._training[0] != stage.name:
+            # Sites that shared a seed would all draw the same diffusion steps and doses.
+            seed = int.from_bytes(
+                hashlib.sha256(f"{work.seed} {self._state.folder.name}".encode()).digest()[:7]
+            )
+            self._training = (
+                stage.name,
+                Trainer(method, stage, recipe.training, self._device, seed),
+                self._data.sampler(recipe.training, method.context_slices, self._device),
+            )
+        _, trainer, sampler = self._training
+        steps = range(work.first_step, work.first_step + recipe.training.round_steps)
+        label = f"Round {work.round}/{work.rounds}"
+        losses = tracked(trainer.run(sampler, steps, work.proximal_weight), label, len(steps), self._progress)
+        loss = sum(losses) / len(steps)
+        log.info("%s: trained %s for %d steps, mean loss %.4g.", label, method.name, len(steps), loss)
+        return flatten(stage.parameters())
+
+    def _score(self, method: Method) -> HeldOutScores | None:
+        scores = score_model(method, self._data.held_out, self._device)
+        if self._shares_scores is None:
+            self._shares_scores = self._settings.may_share(
+                scores.patients if scores else 0, "Held-out scores"
+            )
+        if scores is None:
+            return None
+        log.info("Held-out PSNR: %.2f dB, input %.2f dB.", scores.restored.psnr, scores.input.psnr)
+        if scores.patients < self._settings.min_patients:
+            return None
+        return HeldOutScores(
+            patients=scores.patients,
+            window_hu=scores.window_hu,
+            input=quality(scores.input),
+            restored=quality(scores.restored),
+        )
+
+    def _keep(self, task: Task, work: Delivery, method: Method) -> None:
+        path, content = self._state.folder.model(method.name), model_bytes(method, work.provenance)
+        if not path.exists() or (earlier := path.read_bytes()) != content:
+            if path.exists():
+                kept = path.parent / "earlier" / f"{path.stem}-{hashlib.sha256(earlier).hexdigest()[:12]}"
+                write_file(kept := kept.with_suffix(path.suffix), earlier, replace=True)
+                log.info("The model that this site had is now %s", kept)
+            write_file(path, content, replace=True)
+        log.info("The final %s is %s", method.name, path)
+        self._received.add((task.study, method.name))
+        self.done = all((task.study, name) in self._received for name in work.methods)
+        if self.done:
+            Completion(study=task.study).write(self._state.completion)
+
+
+def quality(scores: Scores) -> Quality:
+    return Quality(psnr=scores.psnr, ssim=scores.ssim, rmse=scores.rmse)
+
+
+def _for_the_site(error: Exception) -> FedctError:
+    if not isinstance(error, FedctError | OSError):
+        log.error("The task failed.", exc_info=error)
+    return FedctError(
+        f"{str(error).rstrip('.') or type(error).__name__}. The coordinator gets only an error code. "
+        "Run 'fedct client join' again once this is put right."
+    )

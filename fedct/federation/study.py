@@ -1,0 +1,94 @@
+"""A study's plan and history, as the coordinator stores them."""
+
+from collections.abc import Collection, Iterator, Mapping
+from statistics import fmean
+from typing import Any, Literal
+
+from pydantic import Field
+
+from fedct.federation.messages import HeldOutScores, Hex
+from fedct.federation.records import Fields, Record
+
+
+class MethodPlan(Fields):
+    recipe: dict[str, Any]
+    stages: tuple[str, ...]
+    stage_rounds: int
+
+    @property
+    def rounds(self) -> int:
+        return len(self.stages) * self.stage_rounds
+
+
+class Plan(Fields):
+    """All that decides the models, with the presets filled in. It is fixed from the first round on."""
+
+    methods: dict[str, MethodPlan]  # trained in this order
+    strategy: dict[str, Any]
+    seed: int
+
+    @property
+    def rounds(self) -> int:
+        return sum(method.rounds for method in self.methods.values())
+
+    def flat(self) -> dict[str, Any]:
+        """Each setting under one dotted name."""
+        values = {"methods": list(self.methods), "strategy": self.strategy, "seed": self.seed}
+        for name, method in self.methods.items():
+            recipe = {key: value for key, value in method.recipe.items() if key != "method"}
+            values[name] = {"rounds": method.stage_rounds, **recipe}
+        return dict(_dotted(values))
+
+
+class Study(Record):
+    id: Hex
+    plan: Plan
+    given: dict[str, Any]  # the settings as the user gave them, for the next start
+
+
+class Event(Record):
+    """A line of the history: a finished round, a delivered model or a site's report."""
+
+    kind: Literal["round", "final", "calibrated"]
+    time_s: float
+    method: str
+    step: int  # the rounds of this method that had shaped the scored weights
+    scores: dict[str, HeldOutScores]
+    sites: tuple[str, ...]  # who took part; scores that they withheld are missing above
+    faults: dict[str, str] = Field(default_factory=dict)  # who was asked and did not take part, and why
+    duration_s: float = 0
+
+
+class Activity(Record):
+    """What a running server tells `server status`."""
+
+    training: bool
+    online: tuple[str, ...]
+
+
+def figures(scores: HeldOutScores) -> dict[str, float]:
+    """A site's scores by name. A report covers other patients than a round does, so its names differ."""
+    if scores.calibrated is None:
+        count, groups = "patients", {"": scores.restored, "input_": scores.input}
+    else:
+        count, groups = "report_patients", {"report_input_": scores.input}
+        groups |= {"uncalibrated_": scores.restored, "calibrated_": scores.calibrated}
+    values = {prefix + name: value for prefix, quality in groups.items() for name, value in quality}
+    return values | {count: scores.patients}
+
+
+def mean_figures(sites: Collection[HeldOutScores]) -> dict[str, float]:
+    """Means over the patients of all sites. Scores in different windows do not compare, so they have none."""
+    if len({scores.window_hu for scores in sites}) != 1:
+        return {}
+    rows = [figures(scores) for scores in sites]
+    patients = [row.pop("patients") for row in rows]
+    return {key: fmean([row[key] for row in rows], patients) for key in rows[0]} | {"patients": sum(patients)}
+
+
+def _dotted(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

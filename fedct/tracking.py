@@ -1,0 +1,190 @@
+"""A study's scores in MLflow: one run for the study, and a child run for each site."""
+
+import logging
+import os
+import socket
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from fedct.errors import InputError
+from fedct.telemetry import switch_off_telemetry
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+log = logging.getLogger(__name__)
+
+EXPERIMENT = "fedct"
+
+_RETRY_S = 15
+_CLOSE_S = 120
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Values for one run at one step. MLflow stores an identical entry once, so sending it again is safe."""
+
+    site: str | None  # None for the study's own run
+    step: int
+    time_s: float
+    metrics: Mapping[str, float]
+    tags: Mapping[str, str] = field(default_factory=dict)
+
+
+class Tracker:
+    """Writes from a thread of its own, so that a slow or dead MLflow never holds up a round."""
+
+    def __init__(self, store: Path | str, study_id: str, name: str, params: Mapping[str, object]) -> None:
+        """`store` is an SQLite file, which is created if need be, or a tracking URI."""
+        self._store, self._study_id, self._name, self._params = store, study_id, name, params
+        self._client: MlflowClient | None = None
+        self._experiment_id = ""
+        self._runs: dict[str | None, str] = {}
+        self._running: set[str] = set()
+        self._entries: list[Entry] = []
+        self._complete = self._closing = False
+        self._wake = threading.Event()
+        self._thread = threading.Thread(target=self._work, name="tracker", daemon=True)
+        self._thread.start()
+
+    def log(self, entries: Iterable[Entry]) -> None:
+        self._entries.extend(list(entries))
+        self._wake.set()
+
+    def finish(self) -> None:
+        """Mark the runs as finished. They still take entries."""
+        self._complete = True
+        self._wake.set()
+
+    def close(self) -> None:
+        """Make one last attempt at whatever is unwritten."""
+        self._closing = True
+        self._wake.set()
+        self._thread.join(_CLOSE_S)
+
+    def _work(self) -> None:
+        failing = False
+        while True:
+            self._wake.clear()
+            closing = self._closing
+            try:
+                self._flush()
+                failing = False
+            except Exception as error:
+                if not failing:  # the error's text may hold the URI's password
+                    log.warning(
+                        "MLflow is not taking the scores (%s): check tracking_uri. The study goes on. "
+                        "Its scores are kept, and are written when MLflow answers or at the next start.",
+                        type(error).__name__,
+                    )
+                failing = True
+            if closing:
+                return
+            self._wake.wait(_RETRY_S if failing else None)
+
+    def _flush(self) -> None:
+        client = self._client or self._connect()
+        from mlflow.entities import Metric, RunTag
+
+        complete, entries = self._complete, self._entries[:]
+        metrics, tags = defaultdict(list), defaultdict(dict)  # type: ignore[var-annotated]
+        for entry in entries:
+            time_ms = round(1000 * entry.time_s)
+            metrics[entry.site] += [Metric(*item, time_ms, entry.step) for item in entry.metrics.items()]
+            tags[entry.site] |= entry.tags
+        for site, values in metrics.items():
+            site_tags = [RunTag(*item) for item in tags[site].items()]
+            client.log_batch(self._run(client, site), values, tags=site_tags, synchronous=True)
+        del self._entries[: len(entries)]
+        for run_id in list(self._running) if complete else ():
+            client.set_terminated(run_id)
+            self._running.remove(run_id)
+
+    def _connect(self) -> "MlflowClient":
+        client, self._experiment_id = open_store(self._store)
+        from mlflow.entities import Param
+
+        runs = client.search_runs([self._experiment_id], f"tags.`fedct.study` = '{self._study_id}'")
+        self._runs = {run.data.tags.get("fedct.site"): run.info.run_id for run in runs}
+        self._running = {run.info.run_id for run in runs if run.info.status == "RUNNING"}
+        params = [Param(key, str(value)) for key, value in self._params.items()]
+        client.log_batch(self._run(client, None), params=params, synchronous=True)
+        self._client = client
+        return client
+
+    def _run(self, client: "MlflowClient", site: str | None) -> str:
+        if site not in self._runs:
+            tags = {"fedct.study": self._study_id}
+            if site is not None:
+                tags |= {"fedct.site": site, "mlflow.parentRunId": self._run(client, None)}
+            run = client.create_run(self._experiment_id, run_name=site or self._name, tags=tags)
+            self._runs[site] = run.info.run_id
+            self._running.add(run.info.run_id)
+        return self._runs[site]
+
+
+def store_uri(store: Path | str) -> str:
+    return f"sqlite:///{quote(store.as_posix(), safe='/: ')}" if isinstance(store, Path) else store
+
+
+def open_store(store: Path | str) -> tuple["MlflowClient", str]:
+    """A client for an SQLite file or a tracking URI, and the id of fedct's experiment there."""
+    switch_off_telemetry()
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # its retries would last minutes
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+    from mlflow import MlflowClient
+
+    artifacts = None
+    if isinstance(store, Path):
+        artifacts = store.with_name("artifacts").as_uri()
+        if not store.exists():
+            _create_database(store, artifacts)
+    client = MlflowClient(store_uri(store))
+    if experiment := client.get_experiment_by_name(EXPERIMENT):
+        return client, experiment.experiment_id
+    # Without this tag, MLflow's page opens on its views for language models.
+    tags = {"mlflow.experimentKind": "custom_model_development"}
+    return client, client.create_experiment(EXPERIMENT, artifacts, tags)
+
+
+def serve_ui(store: Path, listener: socket.socket, on_ready: Callable[[str], object]) -> None:
+    """Serve MLflow's page for an SQLite store from this process, until it is interrupted.
+
+    `on_ready` gets the address of the page that lists the studies and their sites.
+    """
+    if not store.exists():
+        raise InputError(
+            f"There are no results yet: {store} does not exist. Run 'fedct server start' here first."
+        )
+    _, experiment_id = open_store(store)
+    # `mlflow server` hands these to a child process, which a kill would leave behind.
+    os.environ.update(
+        _MLFLOW_SERVER_FILE_STORE=store_uri(store),
+        _MLFLOW_SERVER_ARTIFACT_ROOT=store.with_name("artifacts").as_uri(),
+        MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
+    )
+    import uvicorn
+
+    config = uvicorn.Config("mlflow.server.fastapi_app:app", log_level="warning", timeout_graceful_shutdown=3)
+    config.load()
+    host, port = listener.getsockname()
+    on_ready(f"http://{host}:{port}/#/experiments/{experiment_id}/runs")
+    uvicorn.Server(config).run([listener])
+
+
+def _create_database(path: Path, artifacts: str) -> None:
+    """Build it aside: MLflow takes seconds over its tables, and cannot open a database that is half made."""
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    draft = path.with_name(f".{path.name}.partial")
+    for leftover in path.parent.glob(f"{draft.name}*"):
+        leftover.unlink()
+    draft.touch(mode=0o600)
+    SqlAlchemyStore(store_uri(draft), artifacts).engine.dispose()
+    draft.replace(path)
