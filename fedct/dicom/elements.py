@@ -13,9 +13,10 @@ from pathlib import Path
 
 from pydicom import uid
 
+DAMAGED = "truncated or damaged; export it again"
 MAX_FILE_BYTES = 128 * 2**20
 _HEAD_BYTES = 16 * 2**10  # holds most headers; a longer one costs a second read
-_MAX_ELEMENTS_DEEP = 64
+_MAX_SEQUENCE_DEPTH = 64
 
 _STORED_CLASS, _TRANSFER_SYNTAX = 0x00020002, 0x00020010
 _PIXEL_DATA = 0x7FE00010
@@ -85,7 +86,7 @@ def read_elements(path: Path, tags: Container[int]) -> Elements:
             except struct.error:
                 values, at, length = _read_dataset(head + file.read(), start, order, tags, status.st_size)
         except (struct.error, zlib.error):
-            raise Unusable("truncated or damaged; export it again") from None
+            raise Unusable(DAMAGED) from None
     return Elements(values, syntax, None if length is None else at, length, stamp(status))
 
 
@@ -119,7 +120,7 @@ def _read_dataset(
         _skip_items(data, at, order, 0)
         return values, at, None
     if at + length > size:
-        raise Unusable("truncated or damaged; export it again")
+        raise Unusable(DAMAGED)
     return values, at, length
 
 
@@ -169,7 +170,7 @@ def _skip_items(data: bytes, at: int, order: str, depth: int, explicit: bool = F
         group, number, _, _ = unpack_element(data, at)
         (length,) = unpack_length(data, at + 4)
         at += 8
-        if group != 0xFFFE or depth > _MAX_ELEMENTS_DEEP:
+        if group != 0xFFFE or depth > _MAX_SEQUENCE_DEPTH:
             raise struct.error("not an item")
         if group << 16 | number == _END_OF_SEQUENCE:
             return at

@@ -1,14 +1,19 @@
 """What a derived image takes over from its source: everything standard that stays true of new pixels."""
 
+import logging
+import math
+from functools import lru_cache
 from pathlib import Path
 
 import pydicom
 from pydicom import Dataset
-from pydicom.datadict import dictionary_has_tag, tag_for_keyword
+from pydicom.datadict import dictionary_description, dictionary_has_tag, dictionary_VR, tag_for_keyword
 from pydicom.dataelem import DataElement
-from pydicom.valuerep import format_number_as_ds
+from pydicom.valuerep import STR_VR, format_number_as_ds
 
-from fedct.dicom.elements import Unusable
+from fedct.dicom.elements import DAMAGED, Unusable
+
+log = logging.getLogger(__name__)
 
 _STALE = frozenset(
     map(
@@ -28,26 +33,47 @@ _STALE = frozenset(
 def inherited_dataset(path: Path) -> Dataset:
     """Raises Unusable."""
     try:
-        return _copied(pydicom.dcmread(path, stop_before_pixels=True, force=True))
+        source = pydicom.dcmread(path, stop_before_pixels=True, force=True)
     except Exception:  # pydicom has no one class for a malformed file
-        raise Unusable("its header is damaged; export it again") from None
+        raise Unusable(DAMAGED) from None
+    return _copied(source, path)
 
 
-def _copied(source: Dataset) -> Dataset:
+def _copied(source: Dataset, path: Path) -> Dataset:
     """Private elements, overlays and curves stay behind: any of them may hold the old pixels."""
     dataset = Dataset()
     for tag in source.keys():  # noqa: SIM118 (iterating a dataset parses every element)
         if tag.group >= 8 and tag.element and dictionary_has_tag(tag) and tag not in _STALE:
-            dataset.add(_valid(source[tag]))
+            try:
+                dataset.add(_valid(source[tag], path))
+            except Exception:  # one bad value is no reason to refuse a series
+                _report_malformed(path.parent, tag)
     return dataset
 
 
-def _valid(element: DataElement) -> DataElement:
+def _valid(element: DataElement, path: Path) -> DataElement:
+    """The element as it can be written. Raises if it cannot."""
+    if element.VR not in (standard_vr := dictionary_VR(element.tag)):
+        if not {element.VR, standard_vr} <= STR_VR:
+            raise ValueError("a value of another kind")
+        element = DataElement(element.tag, standard_vr, "\\".join(_texts(element)))
     if element.VR == "SQ":
-        return DataElement(element.tag, "SQ", [_copied(item) for item in element.value])
-    if element.VR == "DS" and element.VM:
+        return DataElement(element.tag, "SQ", [_copied(item, path) for item in element.value])
+    if element.VR in ("DS", "IS") and element.VM:
+        texts = _texts(element)
+        numbers = [float(text) for text in texts]
+        if not all(map(math.isfinite, numbers)):
+            raise ValueError("not a number")
         # Exporters exceed the 16 characters of a decimal string, and planning systems then refuse the file.
-        numbers = element.value if element.VM > 1 else [element.value]
-        if any(len(str(number)) > 16 for number in numbers):
-            element.value = [format_number_as_ds(float(number)) for number in numbers]
+        if element.VR == "DS" and max(map(len, texts)) > 16:
+            element.value = [format_number_as_ds(number) for number in numbers]
     return element
+
+
+def _texts(element: DataElement) -> list[str]:
+    return [str(value) for value in (element.value if element.VM > 1 else [element.value] * element.VM)]
+
+
+@lru_cache(maxsize=256)  # so that a series says it once
+def _report_malformed(folder: Path, tag: int) -> None:
+    log.warning("%s: %s is malformed, so the output goes without it.", folder, dictionary_description(tag))

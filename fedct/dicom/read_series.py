@@ -212,7 +212,8 @@ def _report_gaps(series: Series) -> None:
     if gaps := series.adjoins[1:].count(False):
         first = series.adjoins.index(False, 1)
         log.warning(
-            "%s: %d gap%s among %d slices, the first from %.1f to %.1f mm. No slice has a neighbour across a gap.",
+            "%s: %d gap%s among %d slices, the first from %.1f to %.1f mm. "
+            "Slices across a gap do not count as neighbours.",
             series.paths[first].parent,
             gaps,
             "s" * (gaps > 1),

@@ -111,7 +111,7 @@ def _without_copies(stack: list[Header], skipped: Skipped) -> list[Header]:
 
 
 def _distinct(rivals: list[Header], skipped: Skipped) -> list[Header]:
-    """Pixels decide what is a copy: exports renew the UIDs of copies, and simulators keep those of originals."""
+    """Pixels decide what is a copy: exports give copies new UIDs, and simulators keep the old ones."""
     distinct: dict[bytes, Header] = {}
     has_original = False
     for header in sorted(rivals, key=lambda header: header.shared.storage.lossy):

@@ -1,8 +1,10 @@
 """Writes CT series: one derived from a source, or a new one from an array."""
 
 import io
+import math
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import accumulate
@@ -11,12 +13,14 @@ from pathlib import Path
 import numpy as np
 import pydicom
 from pydicom import Dataset, uid
+from pydicom.datadict import dictionary_VR
 from pydicom.dataset import FileMetaDataset
 from pydicom.valuerep import format_number_as_ds
 
 from fedct.core.protocol import Protocol
 from fedct.core.volume import Hu, Volume
-from fedct.dicom.header import RESTORED_MARK, Header
+from fedct.dicom.elements import DAMAGED, Unusable
+from fedct.dicom.header import RESTORED_MARK, Header, read_header
 from fedct.dicom.inherit import inherited_dataset
 from fedct.dicom.pixel_coding import PixelCoding, Stored
 from fedct.dicom.read_pixels import read_stored
@@ -53,6 +57,7 @@ def write_derived(
             _describe_derivation(dataset, header, derivation)
             _set_pixels(dataset, hu, header.shared.coding, source_stored)
             paths.append(_save(dataset, folder, series_uid, number, now))
+            _verify(paths[-1], header)
     return paths
 
 
@@ -105,11 +110,16 @@ def _describe_derivation(dataset: Dataset, source: Header, derivation: Derivatio
     kinds = dataset["ImageType"].value[2:] if "ImageType" in dataset and dataset["ImageType"].VM > 2 else []
     marks = [RESTORED_MARK] if derivation.dose_fraction is None and not source.shared.restored else []
     dataset.ImageType = ["DERIVED", "SECONDARY", *(kinds or ["AXIAL"]), *marks]
-    label = _plain(f"{derivation.label[:46]} ({_RESEARCH_LABEL})", 64)
-    before = dataset.get("SeriesDescription")
-    dataset.SeriesDescription = f"{label} {before if isinstance(before, str) else ''}"[:64].rstrip()
-    dataset.DerivationDescription = _plain(f"For research use only. {derivation.description}", 1024)
-    dataset.ImageComments = "Processed by fedct. For research use only, not for diagnosis."
+    for keyword, length, words in (
+        ("SeriesDescription", 64, f"{derivation.label[:46]} ({_RESEARCH_LABEL})"),
+        ("DerivationDescription", 1024, f"For research use only. {derivation.description}"),
+        ("ImageComments", 10240, "Processed by fedct. For research use only, not for diagnosis."),
+    ):
+        # What the source says follows: it may name a contrast phase, or an earlier step.
+        before = dataset.get(keyword)
+        joined = _plain(words, length) + (f" | {before}" if before and isinstance(before, str) else "")
+        # Archives count bytes, so the cut allows for the widest encoding.
+        dataset.add_new(keyword, dictionary_VR(keyword), joined.encode()[:length].decode(errors="ignore"))
     number = dataset.get("SeriesNumber")
     dataset.SeriesNumber = _SERIES_NUMBER_OFFSET + (number % 10**9 if isinstance(number, int) else 0)
     if source.instance_uid:
@@ -141,7 +151,9 @@ def _scale_dose(dataset: Dataset, dose_fraction: float) -> None:
         if isinstance(dataset.get(keyword), int | float):
             element = dataset[keyword]
             scaled = element.value * dose_fraction
-            element.value = {"IS": round(scaled), "DS": _decimal(scaled)}.get(element.VR, scaled)
+            element.value = {"IS": round(scaled) or math.ceil(scaled), "DS": _decimal(scaled)}.get(
+                element.VR, scaled
+            )
 
 
 def _set_pixels(dataset: Dataset, hu: Hu, coding: PixelCoding, source: Stored) -> None:
@@ -159,7 +171,7 @@ def _set_pixels(dataset: Dataset, hu: Hu, coding: PixelCoding, source: Stored) -
     dataset.RescaleType = "HU"
     if coding.declared_padding:
         first, last = coding.declared_padding
-        if dataset.PhotometricInterpretation == "MONOCHROME1":
+        if dataset.get("PhotometricInterpretation") == "MONOCHROME1":
             first, last = last, first  # the value is the darker end of the range
         vr = "SS" if coding.signed else "US"
         dataset.add_new("PixelPaddingValue", vr, first)
@@ -187,6 +199,21 @@ def _save(dataset: Dataset, folder: Path, series_uid: str, number: int, now: dat
     except FileExistsError:
         raise InputError(f"{path} already exists. Write each series into an empty folder.") from None
     return path
+
+
+def _verify(path: Path, source: Header) -> None:
+    """A damaged source can lose, in the copy, the very elements that make its pixels HU at a place."""
+    with suppress(Unusable):
+        written = read_header(path)
+        new, old = written.shared.coding, source.shared.coding
+        if (
+            written.shared.grid.matches(source.shared.grid)
+            and math.dist(written.corner_mm, source.corner_mm) < 1e-6
+            and math.dist((new.slope, new.intercept), (old.slope, old.intercept)) < 1e-9
+        ):
+            return
+    path.unlink()
+    raise Unusable(DAMAGED)
 
 
 def _decimal(number: float) -> str:

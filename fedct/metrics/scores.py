@@ -29,7 +29,7 @@ class Scores:
 
 def check_window(window_hu: tuple[float, float]) -> None:
     low, high = window_hu
-    if not (-1e6 <= low and low + 1 <= high <= 1e6):
+    if not (low >= -1e6 and low + 1 <= high <= 1e6):
         raise InputError(
             f"The window [{low:g}, {high:g}] HU is not a range of CT values. "
             "Give its lower end, then its upper end, such as -160 240."
@@ -75,8 +75,8 @@ def _ssim(x: NDArray[np.float64], y: NDArray[np.float64], padded: NDArray[np.boo
             band = slice(top, top + _BAND_ROWS + side - 1)
             a, b = x[band], y[band]
             clear = ~_window_sums(padded[band])  # booleans add as "or"
-            sums = map(_window_sums, (a, b, a * a + b * b, a * b))
-            total += _similarity(*sums, side**2, peak).sum(where=clear)
+            sum_a, sum_b, squares, products = map(_window_sums, (a, b, a * a + b * b, a * b))
+            total += _similarity(sum_a, sum_b, squares, products, side**2, peak).sum(where=clear)
             windows += int(np.count_nonzero(clear))
     if windows:
         return float(total / windows)
