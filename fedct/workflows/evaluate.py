@@ -1,0 +1,120 @@
+"""Scores one set of images against another, slice by slice."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from fedct.dicom.pair_series import matching_slices
+from fedct.dicom.read_series import Series, find_series
+from fedct.errors import InputError
+from fedct.metrics.scores import DEFAULT_WINDOW_HU, Scores, check_window, mean_scores, score_slice
+from fedct.progress import Progress, silent, tracked
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    scores: Scores  # the mean over each patient's slices, then over patients
+    window_hu: tuple[float, float]
+    patients: int
+    slices: int
+
+
+class _Slice(NamedTuple):
+    series: Series
+    number: int
+
+    @property
+    def path(self) -> Path:
+        return self.series.paths[self.number]
+
+
+def evaluate(
+    images: Path,
+    reference: Path,
+    window_hu: tuple[float, float] = DEFAULT_WINDOW_HU,
+    progress: Progress = silent,
+) -> Evaluation:
+    """Score DICOM files or folders, matched by patient and position. Two slices are in memory at a time.
+
+    Each slice needs exactly one partner, except that a single file picks its own from a folder.
+    """
+    check_window(window_hu)
+    scored, references = find_series(images, progress).series, find_series(reference, progress).series
+    pairs = _pair(scored, references)
+    if images.is_dir():
+        _require_all_used(references, pairs, images)
+    by_patient = defaultdict(list)
+    for image, partner in tracked(pairs, "Scoring", len(pairs), progress):
+        scores = score_slice(image.series.read(image.number), partner.series.read(partner.number), window_hu)
+        by_patient[image.series.patient].append(scores)
+    return Evaluation(
+        mean_scores(map(mean_scores, by_patient.values())), window_hu, len(by_patient), len(pairs)
+    )
+
+
+def _pair(scored: list[Series], references: list[Series]) -> list[tuple[_Slice, _Slice]]:
+    by_patient = defaultdict(list)
+    for series in references:
+        by_patient[series.patient].append(series)
+    pairs = []
+    claimed: dict[Path, Path] = {}
+    for series in scored:
+        for number, partner in enumerate(_partners(series, by_patient[series.patient])):
+            path = series.paths[number]
+            if (rival := claimed.setdefault(partner.path, path)) != path:
+                raise InputError(
+                    f"{rival} and {path} both match the reference {partner.path}. "
+                    "Score one version of a scan at a time."
+                )
+            pairs.append((_Slice(series, number), partner))
+    return pairs
+
+
+def _partners(series: Series, own_patient: list[Series]) -> list[_Slice]:
+    """The reference slice for each of a series' slices."""
+    if not own_patient:
+        raise InputError(
+            f"The reference holds no image of the patient in {series.paths[0]}. "
+            "Both sets must hold the same patients, with the same Patient ID."
+        )
+    matches: list[list[_Slice]] = [[] for _ in series.paths]
+    for candidate in own_patient:
+        for number, partner in matching_slices(series, candidate):
+            matches[number].append(_Slice(candidate, partner))
+    partners = []
+    for number, found in enumerate(matches):
+        if not found:
+            raise InputError(
+                f"{series.paths[number]} has no reference slice on its grid at "
+                f"{series.positions_mm[number]:g} mm. Its series has {_extent(series)}; the reference has "
+                f"{' and '.join(map(_extent, own_patient[:3]))}. Name two versions of the same slices."
+            )
+        # Two visits can share table positions by chance, but not a frame of reference.
+        best = [one for one in found if one.series.frame_of_reference == series.frame_of_reference] or found
+        if len(best) > 1:
+            raise InputError(
+                f"Both {best[0].path} and {best[1].path} could be the reference for {series.paths[number]}. "
+                "Name a reference that holds one version of each scan."
+            )
+        partners += best
+    return partners
+
+
+def _require_all_used(references: list[Series], pairs: list[tuple[_Slice, _Slice]], images: Path) -> None:
+    """A score over a part of a set would pass for a score over all of it."""
+    used = {partner.path for _, partner in pairs}
+    if unused := [path for series in references for path in series.paths if path not in used]:
+        raise InputError(
+            f"{images} has no image for {len(unused)} of the reference's {len(unused) + len(used)} slices, "
+            f"such as {unused[0]}. Both sets must hold the same slices."
+        )
+
+
+def _extent(series: Series) -> str:
+    (rows, columns), (row_mm, column_mm) = series.shape, series.spacing_mm
+    x_mm, y_mm, z_mm = series.headers[0].corner_mm
+    return (
+        f"{len(series)} slice{'s' * (len(series) > 1)} ({rows} x {columns} pixels "
+        f"of {row_mm:g} x {column_mm:g} mm, from {x_mm:g}, {y_mm:g}, {z_mm:g} mm)"
+    )
