@@ -23,6 +23,7 @@ EXPERIMENT = "fedct"
 
 _RETRY_S = 15
 _CLOSE_S = 120
+_CLOSE_FAILING_S = 5
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Tracker:
         self._runs: dict[str | None, str] = {}
         self._running: set[str] = set()
         self._entries: list[Entry] = []
-        self._complete = self._closing = False
+        self._complete = self._closing = self._failing = False
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._work, name="tracker", daemon=True)
         self._thread.start()
@@ -65,27 +66,26 @@ class Tracker:
         """Make one last attempt at whatever is unwritten."""
         self._closing = True
         self._wake.set()
-        self._thread.join(_CLOSE_S)
+        self._thread.join(_CLOSE_FAILING_S if self._failing else _CLOSE_S)
 
     def _work(self) -> None:
-        failing = False
         while True:
             self._wake.clear()
             closing = self._closing
             try:
                 self._flush()
-                failing = False
+                self._failing = False
             except Exception as error:
-                if not failing:  # the error's text may hold the URI's password
+                if not self._failing:  # the error's text may hold the URI's password
                     log.warning(
                         "MLflow is not taking the scores (%s): check tracking_uri. The study goes on. "
                         "Its scores are kept, and are written when MLflow answers or at the next start.",
                         type(error).__name__,
                     )
-                failing = True
+                self._client, self._failing = None, True
             if closing:
                 return
-            self._wake.wait(_RETRY_S if failing else None)
+            self._wake.wait(_RETRY_S if self._failing else None)
 
     def _flush(self) -> None:
         client = self._client or self._connect()

@@ -96,6 +96,8 @@ def report(site: str | None, as_json: bool, **options: Any) -> None:
         psnr = [f"{values[f'{group}_psnr']:.2f}" for group in groups]
         rows.append([method, values["patients"], *psnr, values["status"]])
     show({"reports": results}, table(rows), as_json)
+    if any(values["status"] == "refused" for values in results.values()):
+        sys.exit(1)
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:

@@ -29,9 +29,15 @@ def command() -> None:
 def start(config: Path | None, new: bool, exit_when_done: bool, **options: Any) -> None:
     """Begin a study, or resume it. Settings are remembered."""
     from fedct.federation.server import run_server
+    from fedct.federation.server_status import server_status
 
     given = {name: value for name, value in options.items() if value not in (None, ())}
-    run_server(config, given, new=new, exit_when_done=exit_when_done)
+    try:
+        run_server(config, given, new=new, exit_when_done=exit_when_done)
+    except KeyboardInterrupt:
+        click.echo("\nStopped. 'fedct server start' goes on from here.", err=True)
+        if server_status()["state"] != "complete":
+            raise SystemExit(1) from None
 
 
 @command.command()

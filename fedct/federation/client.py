@@ -47,8 +47,8 @@ def join_study(
     `data`. The invitation is spent, and files are written, only once the settings and data prove usable.
     """
     state = SiteState(SiteFolder.named(site, home))
-    settings, preferences = state.settings(config, options)
     invitation = _unused_invitation(state, invite)
+    settings, preferences = state.settings(config, options, invited=invitation is not None)
     if settings.data is None:
         raise InputError(f"{site} has no data yet. Name its folder of CT images with --data.")
     busy = f"{site} has already joined from another process on this machine. Stop that one first."
@@ -77,6 +77,7 @@ def _work(state: SiteState, settings: SiteSettings, worker: SiteWorker) -> None:
         with endpoint.connect() as connection:
             log.info("%s is connected to %s, and waits for its tasks.", state.folder.name, endpoint.address)
             send_kept_reports(state, settings)
+            worker.reconnected()
             while not (worker.done or worker.error):
                 connection.answer_next(worker.handle)
 

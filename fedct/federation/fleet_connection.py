@@ -28,6 +28,7 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from fedct.errors import FedctError, InputError
+from fedct.federation.address import Address
 from fedct.federation.certificates import Key, client_context, public_pem, sign
 from fedct.federation.envelope import Envelope, join, object_limit, split
 from fedct.federation.messages import ENROL_PATH, KEY_HEADER, REPORT_PATH, SIGNATURE_HEADER, Enrolment, Report
@@ -71,26 +72,30 @@ class Endpoint:
     authority_pem: str
     key: Key
 
-    def post(self, record: Enrolment | Report) -> None:
-        """Send a record, signed with the site's key."""
+    def post(self, record: Enrolment | Report, on_leaving: Callable[[], object] = lambda: None) -> None:
+        """Send a record, signed with the site's key. `on_leaving` runs once the line is open, just before."""
         path, body = ENROL_PATH if isinstance(record, Enrolment) else REPORT_PATH, record.encode()
         headers = {
             KEY_HEADER: base64.b64encode(public_pem(self.key).encode()).decode(),
             SIGNATURE_HEADER: sign(self.key, path.encode() + body),
+            "content-length": str(len(body)),
         }
-        with _explained(self.address), httpx.Client(verify=client_context(self.authority_pem)) as client:
-            url = f"https://{self.address}{path}"
-            client.post(url, content=body, headers=headers, timeout=_TIMEOUT_S).raise_for_status()
+
+        def content() -> Iterator[bytes]:
+            on_leaving()
+            yield body
+
+        with _explained(self.address), self._http() as client:
+            client.post(
+                f"https://{self.address}{path}", content=content(), headers=headers
+            ).raise_for_status()
 
     @contextlib.contextmanager
     def connect(self) -> Iterator["Connection"]:
         """Count as online for the length of the block."""
         signer = NodeAuthHttpInterceptor(self.key, self.key.public_key())
-        tls = client_context(self.authority_pem)
-        with FleetHttpClient(
-            f"https://{self.address}", interceptors=[signer], verify=tls, timeout=_TIMEOUT_S
-        ) as client:
-            client._client.follow_redirects = False  # the coordinator cannot send a site elsewhere
+        with self._http() as http:
+            client = _FleetClient(self.address, http, signer)
             hello = ActivateNodeRequest(
                 public_key=public_pem(self.key).encode(), heartbeat_interval=HEARTBEAT_MIN_INTERVAL
             )
@@ -102,9 +107,24 @@ class Endpoint:
                 yield Connection(self.address, client, node)
             finally:
                 stop.set()
+                http.timeout = httpx.Timeout(_MAX_RETRY_WAIT_S)
                 with contextlib.suppress(httpx.HTTPError):
-                    client._client.timeout = httpx.Timeout(_MAX_RETRY_WAIT_S)
                     client.DeactivateNode(DeactivateNodeRequest(node_id=node.node_id))
+
+    def _http(self) -> httpx.Client:
+        """Honours HTTPS_PROXY, except on this machine. It follows no redirect, so it calls one host only."""
+        local = Address.parse(self.address).is_loopback
+        return httpx.Client(
+            verify=client_context(self.authority_pem), timeout=_TIMEOUT_S, trust_env=not local
+        )
+
+
+class _FleetClient(FleetHttpClient):
+    """Flower's calls over our HTTP client: its own would follow redirects."""
+
+    def __init__(self, address: str, http: httpx.Client, signer: NodeAuthHttpInterceptor) -> None:
+        self._base_url, self._client = f"https://{address}", http
+        self._interceptors, self._retry_invoker = (signer,), None
 
 
 @dataclass(frozen=True)
@@ -162,7 +182,7 @@ class Connection:
                         object_content=objects[object_id].deflate(),
                     )
                     if not self.client.PushObject(part).stored:
-                        raise _WithdrawnError
+                        raise UnreachableError(f"The coordinator at {self.address} broke off the upload.")
 
         # A round's work is worth some patience with the network, but not with a restarted coordinator.
         give_up_s = time.monotonic() + _TIMEOUT_S

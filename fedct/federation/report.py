@@ -33,7 +33,8 @@ def report_scores(
 ) -> dict[str, dict[str, Any]]:
     """Score each calibrated model on held-out patients and send the means. Returns them by method.
 
-    Each has a `status`: `sent`, `kept` until the coordinator can be reached, or `withheld` by `min_patients`.
+    Each has a `status`: `sent`, `kept` until the coordinator can be reached, `withheld` by `min_patients`,
+    or `refused` by the coordinator.
     """
     state = SiteState(find_site(site, home))
     settings, preferences = state.settings(options=options)
@@ -69,36 +70,29 @@ def report_scores(
             "window_hu": list(shared.window_hu),
             "protocol_matched": scores.protocol_matched,
         }
-    outcomes = send_kept_reports(state, settings, strict=True)
+    outcomes = send_kept_reports(state, settings)
     return {method: {"status": outcomes.get(method, "sent"), **values} for method, values in results.items()}
 
 
-def send_kept_reports(state: SiteState, settings: SiteSettings, *, strict: bool = False) -> dict[str, str]:
-    """Empty the outbox as far as possible. The site's minimum is applied here, as the reports leave.
-
-    A report that the study has no use for is dropped: with a warning or, if `strict`, an error.
-    """
-    outcomes = {}
+def send_kept_reports(state: SiteState, settings: SiteSettings) -> dict[str, str]:
+    """Empty the outbox as far as the coordinator can be reached, and return each report's status."""
     with locked(private_folder(state.outbox)):
-        for path in sorted(state.outbox.glob("*.json")):
-            report, method = Report.read(path), path.stem
-            if not settings.may_share(report.scores.patients, f"The calibrated scores of {method}"):
-                outcomes[method] = "withheld"
-                path.unlink()
-                continue
-            try:
-                state.endpoint(settings).post(report)
-                outcomes[method] = "sent"
-            except UnreachableError as error:
-                log.warning("%s The next 'fedct client report' or 'join' sends these scores.", error)
-                outcomes[method] = "kept"
-                continue
-            except RefusedError as error:
-                if strict:
-                    raise
-                log.warning("%s", error)
-            finally:
-                if outcomes.get(method) != "kept":
-                    state.log_departure("report", report.model_dump(mode="json"), Envelope(report.encode()))
-                    path.unlink()
-    return outcomes
+        return {path.stem: _send(state, settings, path) for path in sorted(state.outbox.glob("*.json"))}
+
+
+def _send(state: SiteState, settings: SiteSettings, path: Path) -> str:
+    """The site's minimum is applied here, so it holds for a kept report even if it was raised since."""
+    report, status = Report.read(path), "withheld"
+    if settings.may_share(report.scores.patients, f"The calibrated scores of {path.stem}"):
+        fields, message = report.model_dump(mode="json"), Envelope(report.encode())
+        try:
+            state.endpoint(settings).post(report, lambda: state.log_departure("report", fields, message))
+            status = "sent"
+        except UnreachableError as error:
+            log.warning("%s The next 'fedct client report' or 'join' sends these scores.", error)
+            return "kept"
+        except RefusedError as error:
+            log.warning("%s", error)
+            status = "refused"
+    path.unlink()
+    return status

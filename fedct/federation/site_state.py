@@ -75,7 +75,7 @@ class Completion(Record):
 
 
 class Departure(Record):
-    """A line of the log of what has left. Weights are logged before they are sent."""
+    """A line of the log of what has left. It is written before an update, a receipt or a report is sent."""
 
     time: AwareDatetime
     kind: str
@@ -110,10 +110,12 @@ class SiteState:
         return self.folder.path / "outbox"
 
     def settings(
-        self, config: Path | None = None, options: Mapping[str, Any] | None = None
+        self, config: Path | None = None, options: Mapping[str, Any] | None = None, *, invited: bool = False
     ) -> tuple[SiteSettings, Preferences]:
         """Options over the file over what is remembered; and what to remember, should the job go ahead."""
         given = Preferences.read(self.preferences).given if self.preferences.exists() else {}
+        if invited:
+            given.pop("address", None)  # it stood in for the last invitation's
         layers = [(read_settings(config), config.parent)] if config else []
         for values, base in [*layers, (options or {}, Path())]:
             given |= values

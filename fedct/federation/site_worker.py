@@ -36,15 +36,24 @@ class SiteWorker:
         device: torch.device,
         progress: Progress,
     ) -> None:
-        self._state, self._settings, self._data = state, settings, data
+        self._state, self._data = state, data
         self._device, self._progress = device, progress
         self._model: tuple[Any, Recipe, Method] | None = None
         self._training: tuple[str, Trainer, PatchSampler] | None = None
-        self._received: set[tuple[str, str]] = set()
-        self._shares_scores: bool | None = None
-        self.done = False
+        self._awaited: set[str] | None = None  # the final models still to come, once the first has
+        self._shares_scores = settings.may_share(
+            len({one.patient for one in data.held_out}), "Held-out scores"
+        )
         self.error: FedctError | None = None
         """Why the last task failed. The coordinator gets a code, and only the site's user gets this."""
+
+    @property
+    def done(self) -> bool:
+        return self._awaited == set()
+
+    def reconnected(self) -> None:
+        """The coordinator sends each new connection all of its final models."""
+        self._awaited = None
 
     def handle(self, envelope: Envelope) -> Envelope:
         failure, values = Failure.UNUSABLE_TASK, None
@@ -52,11 +61,11 @@ class SiteWorker:
             task = Task.decode(envelope.record, "The coordinator's task")
             recipe, method = self._load(task, envelope)
             failure = Failure.FAILED
+            self._state.completion.unlink(missing_ok=True)
             if isinstance(task.work, Training):
-                self._state.completion.unlink(missing_ok=True)
                 scores = self._score(method) if task.score else None
-                trained = self._train(task.work, recipe, method)
-                reply, values = Reply(training_slices=self._data.training_slices, scores=scores), trained
+                values = self._train(task.work, recipe, method)
+                reply = Reply(training_slices=self._data.training_slices, scores=scores)
             else:
                 self._keep(task, task.work, method)
                 reply = Reply(scores=self._score(method))
@@ -107,14 +116,10 @@ class SiteWorker:
 
     def _score(self, method: Method) -> HeldOutScores | None:
         scores = score_model(method, self._data.held_out, self._device)
-        if self._shares_scores is None:
-            self._shares_scores = self._settings.may_share(
-                scores.patients if scores else 0, "Held-out scores"
-            )
         if scores is None:
             return None
         log.info("Held-out PSNR: %.2f dB, input %.2f dB.", scores.restored.psnr, scores.input.psnr)
-        if scores.patients < self._settings.min_patients:
+        if not self._shares_scores:
             return None
         return HeldOutScores(
             patients=scores.patients,
@@ -127,13 +132,12 @@ class SiteWorker:
         path, content = self._state.folder.model(method.name), model_bytes(method, work.provenance)
         if not path.exists() or (earlier := path.read_bytes()) != content:
             if path.exists():
-                kept = path.parent / "earlier" / f"{path.stem}-{hashlib.sha256(earlier).hexdigest()[:12]}"
-                write_file(kept := kept.with_suffix(path.suffix), earlier, replace=True)
+                kept = path.parent / "earlier" / f"{hashlib.sha256(earlier).hexdigest()[:12]}-{path.name}"
+                write_file(kept, earlier, replace=True)
                 log.info("The model that this site had is now %s", kept)
             write_file(path, content, replace=True)
         log.info("The final %s is %s", method.name, path)
-        self._received.add((task.study, method.name))
-        self.done = all((task.study, name) in self._received for name in work.methods)
+        self._awaited = (self._awaited or set(work.methods)) - {method.name}
         if self.done:
             Completion(study=task.study).write(self._state.completion)
 

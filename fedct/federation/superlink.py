@@ -19,6 +19,7 @@ from flwr.app import MessageType, Metadata
 from flwr.app.message import make_message, remove_content_from_message
 from flwr.common.constant import NOOP_ACCOUNT_NAME, NOOP_FLWR_AID, SUPERLINK_NODE_ID
 from flwr.proto.fleet_pb2 import ActivateNodeRequest, PullMessagesRequest, PushMessagesRequest
+from flwr.proto.message_pb2 import ObjectTree
 from flwr.server.superlink.linkstate import InMemoryLinkState, LinkStateFactory
 from flwr.supercore.constant import (
     FLEET_HTTP_PUBLIC_KEY_HEADER,
@@ -27,7 +28,7 @@ from flwr.supercore.constant import (
     TaskType,
 )
 from flwr.supercore.error import http_error_translator
-from flwr.supercore.object_store import NoObjectInStoreError, ObjectStoreFactory
+from flwr.supercore.object_store import ObjectStoreFactory
 from flwr.supercore.protobuf.translation import ProtobufTranslationMiddleware
 from flwr.superlink.federation import NoOpFederationManager
 from flwr.superlink.routers.fleet.node_auth import NodeAuthMiddleware
@@ -53,13 +54,14 @@ class Session:
     number: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ticket:
     """A task that awaits its reply."""
 
     session: Session
     message_id: str
     max_objects: int
+    reply: ObjectTree | None = None  # the parts that the site has announced
 
 
 class SuperLink:
@@ -120,26 +122,18 @@ class SuperLink:
 
     def reply(self, ticket: Ticket) -> Envelope | None:
         """The reply, once all of it has arrived. Never waits. A malformed reply raises ValueError."""
+        if (tree := ticket.reply) is None:
+            return None
         store = self._state.object_store
-        with self._state.lock:  # Flower stores a reply and registers its objects under this lock
-            reply_id = self._state.message_ins_id_to_message_res_id.get(ticket.message_id)
-        if reply_id is None:
-            return None
-        try:
-            tree = store.get_object_tree(reply_id)
-        except NoObjectInStoreError:
-            return None
         contents = {object_id: store.get(object_id) or b"" for object_id in object_ids(tree)}
         return join(tree, contents.__getitem__, ticket.max_objects) if all(contents.values()) else None
 
     def close(self, ticket: Ticket) -> None:
         """Free a task and its reply. A reply that comes later is turned away."""
-        with self._state.lock:
-            del self._tickets[ticket.message_id]
-            reply_id = self._state.message_ins_id_to_message_res_id.get(ticket.message_id)
-            self._state.delete_messages({ticket.message_id})
-        for object_id in filter(None, (ticket.message_id, reply_id)):
-            self._state.object_store.delete(object_id)
+        del self._tickets[ticket.message_id]
+        self._state.delete_messages({ticket.message_id})
+        for object_id in [ticket.message_id, *(object_ids(ticket.reply) if ticket.reply else ())]:
+            self._state.object_store.delete(object_id)  # spares whatever another message still uses
         if not self._tickets:
             self._state.delete_sessions_in_run(self._run_id)  # uploads that were never finished
 
@@ -193,10 +187,11 @@ class SuperLink:
             raise HTTPException(410)
         if not call.node.node_id == metadata.src_node_id == ticket.session.node_id:
             raise HTTPException(403)
-        if tree.object_id != metadata.message_id:
+        if tree.object_id != metadata.message_id or ticket.reply not in (None, tree):
             raise HTTPException(400)
         if len(object_ids(tree)) > ticket.max_objects:
             raise HTTPException(413)
+        ticket.reply = tree
 
     def _ring(self, node_id: int) -> None:
         if ring := self._doorbells.pop(node_id, None):
