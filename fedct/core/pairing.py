@@ -9,7 +9,8 @@ from fedct.core.physics.noise import flat_places, noise_level_hu, noise_spectrum
 
 _BLUR_MM = 4.0
 _EDGE_SHARE = 0.05
-_MOST_COARSE_SHARE = 0.25
+# Real pairs measure up to 0.16 and 1.4; another patient 0.77 or more, and two slices further on 4.9 or more.
+_MOST_COARSE_SHARE = 0.4
 _MOST_EDGE_RATIO = 2.5
 
 

@@ -22,6 +22,7 @@ class SlicePairs:
     degraded_hu: Tensor  # (B, 2 * context_slices + 1, H, W)
     reference_hu: Tensor  # (B, 1, H, W), for the middle slice
     valid: Tensor  # (B, 1, H, W), false for padding
+    noise_hu: Tensor  # (B,), about how much noise each degraded slice has, the reference's own included
 
     def mean_square_error(self, estimate_hu: Tensor) -> Tensor:
         """In HU², per slice, without the padding."""
@@ -62,7 +63,8 @@ class PatchSampler:
         # One flat buffer serves series of any size with a single gather.
         self._reference = torch.cat([one.reference_hu.flatten() for one in series]).to(device)
         self._noise = torch.cat([one.noise_hu.flatten() for one in series]).to(device)
-        starts, facts, cells, weights, offset = [], [], [], [], 0
+        starts: list[list[int]] = []
+        facts, cells, weights, offset = [], [], [], 0
         for one in series:
             count, rows, columns = one.reference_hu.shape
             level_hu = torch.cat(
@@ -111,18 +113,18 @@ class PatchSampler:
         sign = 1 - 2 * simulated * (uniform(1, 1, 1) < 0.5)
         clean_hu, noise_hu = gather(self._reference, centre), sign * gather(self._noise, centre + shift)
 
+        sharpening = (2 * uniform(1, 1, 1) - 1) * (uniform(1, 1, 1) < self._augmentation.other_kernel_share)
+        own_noise_hu = _sharpen(noise_hu, sharpening) / (1 / dose - 1).sqrt()  # as strong as the reference's
         # From half the series' dose up to the full one, evenly in ratios.
-        other_dose = (dose / 2) ** uniform(1, 1, 1)
         varied = uniform(1, 1, 1) < self._augmentation.other_dose_share
-        noise_hu *= torch.where(varied, (1 / other_dose - 1) / (1 / dose - 1), 1.0).sqrt()
+        dose = torch.where(varied, (dose / 2) ** uniform(1, 1, 1), dose)
 
-        varied = uniform(1, 1, 1) < self._augmentation.other_kernel_share
-        sharpening = (2 * uniform(1, 1, 1) - 1) * varied
         valid = ~clean_hu.isnan()[..., 1:-1, 1:-1]
         clean_hu = torch.where(valid, _sharpen(clean_hu.nan_to_num(AIR_HU), sharpening), AIR_HU)
         clean_hu = clean_hu.maximum(floor_hu)
-        degraded_hu = with_noise(clean_hu, _sharpen(noise_hu, sharpening) * valid, floor_hu)
-        return SlicePairs(degraded_hu, clean_hu[:, self._reach, None], valid[:, self._reach, None])
+        degraded_hu = with_noise(clean_hu, own_noise_hu * (1 / dose - 1).sqrt() * valid, floor_hu)
+        level_hu = (own_noise_hu.square() / dose).mean((1, 2, 3)).sqrt()
+        return SlicePairs(degraded_hu, clean_hu[:, self._reach, None], valid[:, self._reach, None], level_hu)
 
 
 def _sharpen(image: Tensor, amount: Tensor) -> Tensor:

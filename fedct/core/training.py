@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from fedct.core.hardware import computing_in, fastest_precision
 from fedct.core.limits import require_within
 from fedct.core.methods.method import Method, Stage
+from fedct.core.optimiser import Optimiser
 from fedct.core.slices import PatchSampler
 from fedct.errors import FedctError
 
@@ -24,6 +26,7 @@ class TrainingSettings:
     patch_px: int
     learning_rate: float  # the peak: a linear rise leads to it, and a cosine down to zero
     average_steps: int  # the final weights average over about this many steps; 0 keeps the last ones
+    optimiser: Literal["muon", "adam"] = "muon"
     other_dose_share: float = 0.5  # of patches at a random dose, from half the site's to the full dose
     other_kernel_share: float = 0.5  # of patches sharpened or softened at random
 
@@ -54,8 +57,8 @@ class Trainer:
         self._stage, self._settings, self._seed = stage, settings, seed
         self._rng = torch.Generator(device)
         self._precision = fastest_precision(device, training=True)
-        self.optimisers = [
-            torch.optim.Adam(objective.parameters.values(), betas=(0.9, 0.99), fused=True)
+        self._optimisers = [
+            Optimiser(objective.parameters.values(), self._precision, settings.optimiser == "muon")
             for objective in stage.objectives
         ]
 
@@ -70,18 +73,17 @@ class Trainer:
         for step in steps:
             self._method.train()
             batch, losses = sampler.draw(self._settings.batch_size, self._rng), []
-            for objective, optimiser in zip(self._stage.objectives, self.optimisers, strict=True):
+            for objective, optimiser in zip(self._stage.objectives, self._optimisers, strict=True):
                 with computing_in(self._precision, self._rng.device):
                     loss = objective.loss(batch, self._rng).mean()
-                optimiser.zero_grad()
+                self._method.zero_grad()
                 loss.backward()
                 if proximal_weight:
                     for name, value in objective.parameters.items():
                         if value.grad is not None:
                             value.grad.add_(value.detach() - anchors[name], alpha=proximal_weight)
                 torch.nn.utils.clip_grad_norm_(objective.parameters.values(), 1.0, foreach=True)
-                optimiser.param_groups[0]["lr"] = self._settings.rate_at(step)
-                optimiser.step()
+                optimiser.step(self._settings.rate_at(step))
                 losses.append(loss.detach())
             if (step % _CHECK_EVERY_STEPS == 0 or step == steps[-1]) and not losses[0].isfinite():
                 raise FedctError(f"Training diverged by step {step}. Lower training.learning_rate.")

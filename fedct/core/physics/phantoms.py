@@ -97,9 +97,9 @@ def generate_phantom(seed: int, slices: int = 12, size_px: int = 256, kernel_cut
         paint(ellipsoid((x, y), (across, along)), between(600, 1000))
         paint(ellipsoid((x, y), (across - 2.5, along - 2.5)), 200 + 40 * texture)
 
-    # Photons in step with the pixel size give 10 to 20 HU of noise at any matrix.
+    # Photons in step with the matrix give 10 to 20 HU of noise at any size.
     scanner = Scanner(canvas.pixel_mm, kernel=smooth_kernel(kernel_cutoff))
-    scanner = replace(scanner, photons=between(3.5e4, 5.5e4) * (1.5 / canvas.pixel_mm) ** 3)
+    scanner = replace(scanner, photons=between(3.5e4, 5.5e4) * 1.5 / canvas.pixel_mm)
     adjoins = (False, *[True] * (slices - 1))
     # What half the dose lacks is as much noise as the whole dose has.
     noise_hu = missing_noise(canvas.hu, adjoins, scanner, 0.5, torch.Generator().manual_seed(seed))

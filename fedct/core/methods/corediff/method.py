@@ -95,7 +95,7 @@ class CoreDiff(Method):
         if settings.relative_loss_floor_hu is None:
             return error / settings.output_unit_hu**2
         # Otherwise the noisiest slices take the whole gradient, and cleaner scans are blurred.
-        return error / (batch.mean_square_error(low_dose_hu) + settings.relative_loss_floor_hu**2)
+        return error / (batch.noise_hu.square() + settings.relative_loss_floor_hu**2)
 
     def sample(self, slices_hu: Tensor, schedule: tuple[int, ...]) -> Iterator[tuple[Tensor, Tensor]]:
         """The improved sampler (eq. 5): the prediction and the image after each step, (B, 1, H, W) each."""
