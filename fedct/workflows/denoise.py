@@ -10,14 +10,14 @@ from fedct.core.inference import Blend, Restorer
 from fedct.core.methods.registry import DEFAULT_METHOD
 from fedct.core.protocol import Protocol
 from fedct.core.volume import Hu
-from fedct.dicom.read_series import Series, find_series
+from fedct.dicom.read_series import Series
 from fedct.dicom.write_series import Derivation
 from fedct.errors import InputError
 from fedct.progress import Progress, silent, tracked
 from fedct.storage.calibration_file import Calibration, load_calibration, matching_calibration
 from fedct.storage.model_file import Model
+from fedct.workflows.derived_series import Images, check_output, series_in, write_outputs
 from fedct.workflows.holdings import calibrations_of, choose_models, choose_site
-from fedct.workflows.outputs import check_output, write_outputs
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class Denoised:
 
 
 def denoise(
-    images: Path | str,
+    images: Images,
     output: Path | str,
     *,
     site: str | None = None,
@@ -75,10 +75,12 @@ def denoise(
     stored = [entry for entry in stored if steps is None or entry[1].blend.schedule == schedule]
     restorer = Restorer(chosen.method, choose_device(device), precision)
 
-    found = find_series(Path(images), progress)
+    found = series_in(images, progress)
     series = [one for one in found.series if not one.denoised]
     if not series:
-        raise InputError(f"fedct has already denoised {images}. Name the original scan.")
+        raise InputError(
+            f"fedct has already denoised {found.series[0].paths[0].parent}. Name the original scan."
+        )
     done = [(one.paths[0].parent, "fedct has already denoised it") for one in found.series if one.denoised]
     for entry in done:
         log.warning("Skipped %s: %s.", *entry)

@@ -12,11 +12,11 @@ import torch
 from fedct.core.hardware import choose_device
 from fedct.core.physics.low_dose import LOWEST_DOSE, Scanner, fit_scanner, missing_noise, with_noise
 from fedct.core.volume import Hu, spread_runs
-from fedct.dicom.read_series import Series, find_series
+from fedct.dicom.read_series import Series
 from fedct.dicom.write_series import Derivation
 from fedct.errors import InputError
 from fedct.progress import Progress, silent, tracked
-from fedct.workflows.outputs import check_output, write_outputs
+from fedct.workflows.derived_series import Images, check_output, series_in, write_outputs
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Simulated:
 
 
 def simulate(
-    images: Path | str,
+    images: Images,
     output: Path | str,
     dose_fraction: float,
     *,
@@ -43,7 +43,7 @@ def simulate(
             f"The dose is {dose_fraction:g}, but must be a fraction from {LOWEST_DOSE} to 1: a quarter is 0.25."
         )
     check_output(Path(output))
-    series, chosen_device = find_series(Path(images), progress).series, choose_device(device)
+    series, chosen_device = series_in(images, progress).series, choose_device(device)
 
     def derive(one: Series) -> tuple[Iterable[Hu], Derivation]:
         scanner, rng = scanner_of(one, seed, chosen_device)

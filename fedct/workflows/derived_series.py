@@ -1,16 +1,25 @@
-"""Where derived series go."""
+"""What `simulate` and `denoise` share: which series come in, and where the derived ones go."""
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from fedct.core.volume import Hu
-from fedct.dicom.read_series import Series
+from fedct.dicom.read_series import Found, Series, find_series
 from fedct.dicom.write_series import Derivation, write_derived
 from fedct.errors import InputError
+from fedct.progress import Progress
 from fedct.storage.atomic_write import new_folder, require_unused, write_file
 
 _VOLUME_SUFFIXES = {".nii", ".mha", ".mhd", ".nrrd"}
+
+
+Images = Path | str | Series
+"""A DICOM file, a folder tree of them, or one series that `find_series` found."""
+
+
+def series_in(images: Images, progress: Progress) -> Found:
+    return Found([images], []) if isinstance(images, Series) else find_series(Path(images), progress)
 
 
 def check_output(output: Path) -> None:
