@@ -1,17 +1,16 @@
 """A study's scores in MLflow: one run for the study, and a child run for each site."""
 
+import json
 import logging
 import os
-import socket
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
-from fedct.errors import InputError
 from fedct.telemetry import switch_off_telemetry
 
 if TYPE_CHECKING:
@@ -20,6 +19,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 EXPERIMENT = "fedct"
+HEADLINE = ("patients", "input dB", "model dB", "calibrated dB")
+TRAINING_VIEW = "workflowType=machine_learning"  # without it, a link opens MLflow's menus for language models
 
 _RETRY_S = 15
 _CLOSE_S = 120
@@ -31,6 +32,7 @@ class Entry:
     """Values for one run at one step. MLflow stores an identical entry once, so sending it again is safe."""
 
     site: str | None  # None for the study's own run
+    method: str
     step: int
     time_s: float
     metrics: Mapping[str, float]
@@ -48,6 +50,7 @@ class Tracker:
         self._runs: dict[str | None, str] = {}
         self._running: set[str] = set()
         self._entries: list[Entry] = []
+        self._latest: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)  # by site and method
         self._complete = self._closing = self._failing = False
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._work, name="tracker", daemon=True)
@@ -92,18 +95,39 @@ class Tracker:
         from mlflow.entities import Metric, RunTag
 
         complete, entries = self._complete, self._entries[:]
-        metrics, tags = defaultdict(list), defaultdict(dict)  # type: ignore[var-annotated]
+        metrics: dict[str | None, list[Metric]] = defaultdict(list)
+        tags: dict[str | None, dict[str, str]] = defaultdict(dict)
         for entry in entries:
             time_ms = round(1000 * entry.time_s)
-            metrics[entry.site] += [Metric(*item, time_ms, entry.step) for item in entry.metrics.items()]
+            for name, value in entry.metrics.items():
+                metrics[entry.site].append(Metric(f"{entry.method}/{name}", value, time_ms, entry.step))
             tags[entry.site] |= entry.tags
-        for site, values in metrics.items():
-            site_tags = [RunTag(*item) for item in tags[site].items()]
-            client.log_batch(self._run(client, site), values, tags=site_tags, synchronous=True)
+            if entry.site is not None:
+                self._latest[entry.site, entry.method] |= entry.metrics
+        for site, values in tags.items():
+            site_tags = [RunTag(*item) for item in values.items()]
+            client.log_batch(self._run(client, site), metrics[site], tags=site_tags, synchronous=True)
+        if entries:
+            client.set_tag(self._run(client, None), "mlflow.note.content", self._summary(), synchronous=True)
         del self._entries[: len(entries)]
         for run_id in list(self._running) if complete else ():
             client.set_terminated(run_id)
             self._running.remove(run_id)
+
+    def _summary(self) -> str:
+        """The study's description, in Markdown. MLflow's own table starts with no scores and no child runs."""
+        table = [_row("site", "method", *HEADLINE), "|---" * (2 + len(HEADLINE)) + "|"]
+        charted = defaultdict(list)
+        for (site, method), scores in sorted(self._latest.items()):
+            link = f"[{site}]({run_page(self._experiment_id, self._runs[site])})"
+            table.append(_row(link, method, *headline(scores)))
+            if "psnr" in scores:
+                charted[method].append(self._runs[site])
+        caption = "Latest held-out PSNR; a dash means withheld or not yet sent."
+        for method, runs in charted.items():
+            chart = _chart_page(self._experiment_id, runs, [f"{method}/psnr", f"{method}/input_psnr"])
+            caption += f" [Chart of {method} by round]({chart})."
+        return "\n".join([caption, "", *table])
 
     def _connect(self) -> "MlflowClient":
         client, self._experiment_id = open_store(self._store)
@@ -126,6 +150,15 @@ class Tracker:
             self._runs[site] = run.info.run_id
             self._running.add(run.info.run_id)
         return self._runs[site]
+
+
+def headline(scores: Mapping[str, float]) -> list[str]:
+    """A site's latest scores under `HEADLINE`. A report may cover fewer patients, so it fills the whole row."""
+    if "calibrated_psnr" in scores:
+        keys = ("report_patients", "report_input_psnr", "uncalibrated_psnr", "calibrated_psnr")
+    else:
+        keys = ("patients", "input_psnr", "psnr", "calibrated_psnr")
+    return [f"{scores[key]:.{2 if 'psnr' in key else 0}f}" if key in scores else "-" for key in keys]
 
 
 def store_uri(store: Path | str) -> str:
@@ -153,29 +186,18 @@ def open_store(store: Path | str) -> tuple["MlflowClient", str]:
     return client, client.create_experiment(EXPERIMENT, artifacts, tags)
 
 
-def serve_ui(store: Path, listener: socket.socket, on_ready: Callable[[str], object]) -> None:
-    """Serve MLflow's page for an SQLite store from this process, until it is interrupted.
+def run_page(experiment_id: str, run_id: str) -> str:
+    return f"#/experiments/{experiment_id}/runs/{run_id}?{TRAINING_VIEW}"
 
-    `on_ready` gets the address of the page that lists the studies and their sites.
-    """
-    if not store.exists():
-        raise InputError(
-            f"There are no results yet: {store} does not exist. Run 'fedct server start' here first."
-        )
-    _, experiment_id = open_store(store)
-    # `mlflow server` hands these to a child process, which a kill would leave behind.
-    os.environ.update(
-        _MLFLOW_SERVER_FILE_STORE=store_uri(store),
-        _MLFLOW_SERVER_ARTIFACT_ROOT=store.with_name("artifacts").as_uri(),
-        MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
-    )
-    import uvicorn
 
-    config = uvicorn.Config("mlflow.server.fastapi_app:app", log_level="warning", timeout_graceful_shutdown=3)
-    config.load()
-    host, port = listener.getsockname()
-    on_ready(f"http://{host}:{port}/#/experiments/{experiment_id}/runs")
-    uvicorn.Server(config).run([listener])
+def _chart_page(experiment_id: str, runs: list[str], metrics: list[str]) -> str:
+    chart = {"experiments": [experiment_id], "runs": runs, "metric": metrics[0], "plot_metric_keys": metrics}
+    query = urlencode({key: json.dumps(value, separators=(",", ":")) for key, value in chart.items()})
+    return f"#/metric?{query}&x_axis=step&{TRAINING_VIEW}"
+
+
+def _row(*cells: str) -> str:
+    return "|" + "".join(f"{cell}&emsp;|" for cell in cells)  # MLflow pads no cell
 
 
 def _create_database(path: Path, artifacts: str) -> None:

@@ -97,10 +97,10 @@ def status(as_json: bool) -> None:
 
 
 def _site_table(sites: dict[str, Any]) -> str:
-    columns = {"input dB": "input_psnr", "model dB": "psnr", "calibrated dB": "calibrated_psnr"}
-    rows: list[list[object]] = [["site", "state", "rounds", "method", "patients", *columns]]
+    from fedct.tracking import HEADLINE, headline
+
+    rows: list[list[object]] = [["site", "state", "rounds", "method", *HEADLINE]]
     for name, site in sites.items():
         for method, scores in (site["scores"] or {"-": {}}).items():
-            values = [f"{scores[key]:.2f}" if key in scores else "-" for key in columns.values()]
-            rows.append([name, site["state"], site["rounds"], method, scores.get("patients", "-"), *values])
+            rows.append([name, site["state"], site["rounds"], method, *headline(scores)])
     return table(rows)

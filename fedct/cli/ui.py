@@ -1,6 +1,7 @@
 """fedct ui: the studies' scores in a browser."""
 
 import sys
+from contextlib import suppress
 
 import click
 
@@ -16,9 +17,10 @@ def command(port: int, no_browser: bool) -> None:
     """Open MLflow's page on this machine's studies."""
     import socket
 
+    from fedct.federation.results_page import serve_results
     from fedct.federation.server_folder import ServerFolder
     from fedct.federation.server_status import tracking_location
-    from fedct.tracking import serve_ui, store_uri
+    from fedct.tracking import store_uri
 
     store, location = ServerFolder.under().tracking_store, tracking_location()
     if location != store_uri(store):
@@ -26,7 +28,7 @@ def command(port: int, no_browser: bool) -> None:
 
     def announce(url: str) -> None:
         click.echo(url)
-        click.echo("The page is open to this machine only. Press Ctrl+C to stop.", err=True)
+        click.echo("The page is read-only, and open to this machine only. Press Ctrl+C to stop.", err=True)
         if sys.stdout.isatty() and not no_browser:
             click.launch(url)
 
@@ -34,5 +36,5 @@ def command(port: int, no_browser: bool) -> None:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:
         raise InputError(f"Cannot use port {port}: {error.strerror}. Choose another with --port.") from None
-    with listener:
-        serve_ui(store, listener, announce)
+    with listener, suppress(KeyboardInterrupt):
+        serve_results(listener, announce)

@@ -61,8 +61,8 @@ class History:
         def entry(
             site: str | None, step: int, prefix: str, values: Mapping[str, float], **tags: str
         ) -> Entry:
-            metrics = {f"{event.method}/{prefix}{name}": value for name, value in values.items()}
-            return Entry(site, step, event.time_s, metrics, tags)
+            metrics = {prefix + name: value for name, value in values.items()}
+            return Entry(site, event.method, step, event.time_s, metrics, tags)
 
         for site in event.sites:
             if scores := event.scores.get(site):
