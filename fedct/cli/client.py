@@ -45,8 +45,12 @@ def join(site: str, invite: Path | None, config: Path | None, as_json: bool, **o
             invite = _ask("Invitation file from the coordinator")
         if settings.data is None:
             given["data"] = _ask("Folder of this site's CT images")
-    with progress_display() as progress:
-        models = join_study(site, invite, config, given, progress=progress)
+    try:
+        with progress_display() as progress:
+            models = join_study(site, invite, config, given, progress=progress)
+    except KeyboardInterrupt:
+        click.echo("\nStopped. The same command goes on from here.", err=True)
+        raise SystemExit(1) from None
     text = (
         f"{site} holds the final models. Next: fedct calibrate --site {site} --ldct LOW.dcm --ndct NORMAL.dcm"
     )

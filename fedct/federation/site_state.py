@@ -112,8 +112,10 @@ class SiteState:
     def settings(
         self, config: Path | None = None, options: Mapping[str, Any] | None = None, *, invited: bool = False
     ) -> tuple[SiteSettings, Preferences]:
-        """Options over the file over what is remembered; and what to remember, should the job go ahead."""
+        """Options over the file or, without a file, over what is remembered; and what to remember next."""
         given = Preferences.read(self.preferences).given if self.preferences.exists() else {}
+        if config:  # a line that is deleted from the file, such as a low min_patients, must cease to apply
+            given = {"data": given["data"]} if "data" in given else {}
         if invited:
             given.pop("address", None)  # it stood in for the last invitation's
         layers = [(read_settings(config), config.parent)] if config else []
@@ -126,9 +128,8 @@ class SiteState:
                 "This version of fedct cannot train with differential privacy, so it refuses epsilon. "
                 "Nothing was sent. Leave epsilon out only if this site may train without that guarantee."
             )
-        return parse_settings(SiteSettings, given, str(config or "The site's settings")), Preferences(
-            given=given
-        )
+        settings = parse_settings(SiteSettings, given, str(config or "The site's settings"))
+        return settings, Preferences(given=given)
 
     def endpoint(self, settings: SiteSettings) -> Endpoint:
         membership = Membership.read(self.membership)
