@@ -20,3 +20,41 @@ def shared():
     if not (folder / "data").is_dir():
         pytest.skip("needs the reference data: set FEDCT_TEST_DATA")
     return folder
+
+
+@pytest.fixture(scope="session")
+def phantom_site(tmp_path_factory):
+    """Four routine-dose patients of six slices. Read-only."""
+    from fedct.workflows.phantoms import write_phantom_site
+
+    folder = tmp_path_factory.mktemp("phantoms")
+    write_phantom_site(folder, patients=4, slices=6, size_px=192, seed=7)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained_model(phantom_site, tmp_path_factory):
+    """A tiny CoreDiff that has seen 5% dose alone, so that it smooths cleaner scans too much. Read-only."""
+    from fedct.workflows.train import train
+
+    path = tmp_path_factory.mktemp("model") / "tiny.safetensors"
+    config = {"training": {"other_dose_share": 0, "other_kernel_share": 0}}
+    train(phantom_site, path, preset="tiny", steps=300, dose_fraction=0.05, config=config)
+    return path
+
+
+@pytest.fixture(scope="session")
+def small_vgg():
+    """VGG16's layers and tensor names, with few channels and random weights."""
+    import torch
+    from torch import nn
+
+    torch.manual_seed(0)
+    layers = []
+    for block, depth in enumerate((2, 2, 3, 3)):
+        for index in range(depth):
+            layers += [nn.Conv2d(8 if block or index else 3, 8, 3, padding=1), nn.ReLU()]
+            nn.init.kaiming_normal_(layers[-2].weight)
+        layers.append(nn.MaxPool2d(2))
+    features = nn.Sequential(*layers)
+    return features, features.state_dict(prefix="features.")
