@@ -9,25 +9,25 @@ from scipy.optimize import minimize
 from torch import Tensor
 
 from fedct.core.inference import Blend
-from fedct.core.physics.noise import FIRST_NOISE_RING, flat_places, noise_spectrum, patches_at, ring_shares
+from fedct.core.physics.noise import (
+    FIRST_NOISE_RING,
+    PATCH_PX,
+    flat_places,
+    noise_spectrum,
+    patches_at,
+    ring_shares,
+)
 from fedct.errors import InputError
 
 _BLOCK_PX = 64
 _LEAST_GAIN = 0.01  # a smaller one is chance
 
 
-@dataclass(frozen=True)
-class Region:
-    """Every other block of a chequerboard, so that both halves cover all of the anatomy."""
-
-    mask: Tensor  # (H, W)
-    block_px: int
-
-
 Loss = Callable[[Tensor], Tensor]
 """From blend weights (K,), in float64, to a differentiable number."""
-CalibrationObjective = Callable[[Tensor, Tensor, Region], Loss]
-"""From candidates (K, H, W), the normal-dose slice and a region, to the loss there. NaN marks padding."""
+CalibrationObjective = Callable[[Tensor, Tensor], list[Loss]]
+"""From candidates (K, H, W) and the normal-dose slice to two losses that share none of the candidates' pixels:
+one to fit and one to judge by. NaN marks padding."""
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,7 @@ class Fit:
 def fit_blend(
     candidates_hu: Tensor, normal_hu: Tensor, schedule: tuple[int, ...], objective: CalibrationObjective
 ) -> Fit:
-    rows, columns = candidates_hu.shape[1:]
-    block_px = max(1, min(_BLOCK_PX, rows // 2, columns // 2))
-    even = (torch.arange(rows)[:, None] // block_px + torch.arange(columns) // block_px) % 2 == 0
-    fitted, judged = (objective(candidates_hu, normal_hu, Region(half, block_px)) for half in (even, ~even))
-
+    fitted, judged = objective(candidates_hu, normal_hu)
     default = Blend.uncalibrated(schedule)
     weights = _minimise_on_simplex(fitted, len(candidates_hu))
     before, after = (float(judged(torch.tensor(w, dtype=torch.float64))) for w in (default.weights, weights))
@@ -53,35 +49,62 @@ def fit_blend(
     return Fit(Blend(schedule, weights) if kept else default, kept, before, after)
 
 
-def fidelity(candidates_hu: Tensor, normal_hu: Tensor, region: Region) -> Loss:
+def chequerboard(rows: int, columns: int) -> tuple[int, list[Tensor]]:
+    """The side of a block, and the masks of both colours. Each covers all of the anatomy."""
+    block_px = max(1, min(_BLOCK_PX, rows // 2, columns // 2))
+    even = (torch.arange(rows)[:, None] // block_px + torch.arange(columns) // block_px) % 2 == 0
+    return block_px, [even, ~even]
+
+
+def fidelity(candidates_hu: Tensor, normal_hu: Tensor) -> list[Loss]:
     """The RMS error against a paired slice, in HU."""
-    errors_hu = (candidates_hu - normal_hu)[:, region.mask].double()
-    errors_hu = errors_hu[:, errors_hu.isfinite().all(0)]
-    if not errors_hu.numel():
-        raise InputError("The slices hold too little besides padding. Choose a slice through the body.")
-    products = errors_hu @ errors_hu.T / errors_hu.shape[1]
-    return lambda weights: (weights @ products @ weights + 1e-9).sqrt()
+
+    def within(mask: Tensor) -> Loss:
+        errors_hu = (candidates_hu - normal_hu)[:, mask].double()
+        errors_hu = errors_hu[:, errors_hu.isfinite().all(0)]
+        if not errors_hu.numel():
+            raise InputError("The slices hold too little besides padding. Choose a slice through the body.")
+        products = errors_hu @ errors_hu.T / errors_hu.shape[1]
+        return lambda weights: (weights @ products @ weights + 1e-9).sqrt()
+
+    return [within(mask) for mask in chequerboard(*normal_hu.shape)[1]]
 
 
-def texture(candidates_hu: Tensor, normal_hu: Tensor, region: Region) -> Loss:
+def texture(candidates_hu: Tensor, normal_hu: Tensor) -> list[Loss]:
     """How far the noise spectrum in flat tissue lies from the normal dose's, in HU. It needs no pair."""
-    places = flat_places(candidates_hu[-1].masked_fill(~region.mask, torch.nan)[None])
-    normal_places = flat_places(normal_hu[None])
-    if not len(places) or not len(normal_places):
+    halves, normal_places = _flat_halves(candidates_hu[-1]), flat_places(normal_hu[None])
+    if not all(len(places) for places in (*halves, normal_places)):
         raise InputError(
             "The slices show too little even soft tissue to compare their noise. "
             "Choose slices through the liver, the heart or a uniform phantom."
         )
     target = noise_spectrum(patches_at(normal_hu[None], normal_places)).sqrt()
-    patches = patches_at(candidates_hu[:, None], places)
-    shared = torch.stack([torch.stack([noise_spectrum(a, b) for a in patches]) for b in patches]).double()
     shares = ring_shares(normal_hu.device)
 
-    def loss(weights: Tensor) -> Tensor:
-        amplitude = torch.einsum("a,abr,b->r", weights, shared, weights).clamp(min=1e-9).sqrt()
-        return ((shares * (amplitude - target).square())[FIRST_NOISE_RING:].sum() + 1e-9).sqrt()
+    def at(places: Tensor) -> Loss:
+        patches = patches_at(candidates_hu[:, None], places)
+        shared = torch.stack([torch.stack([noise_spectrum(a, b) for a in patches]) for b in patches]).double()
 
-    return loss
+        def loss(weights: Tensor) -> Tensor:
+            amplitude = torch.einsum("a,abr,b->r", weights, shared, weights).clamp(min=1e-9).sqrt()
+            return ((shares * (amplitude - target).square())[FIRST_NOISE_RING:].sum() + 1e-9).sqrt()
+
+        return loss
+
+    return [at(places) for places in halves]
+
+
+def _flat_halves(hu: Tensor) -> tuple[Tensor, Tensor]:
+    """Flat patches that do not overlap, dealt out in turn. On a chequerboard, all might lie on one colour."""
+    places, rest_hu = flat_places(hu[None]), hu.clone()
+    apart = torch.zeros(len(places), dtype=torch.bool)
+    for index, (_, row, column) in enumerate(places.tolist()):
+        patch_hu = rest_hu[row : row + PATCH_PX, column : column + PATCH_PX]
+        if not patch_hu.isnan().any():
+            apart[index] = True
+            patch_hu.fill_(torch.nan)
+    places = places[apart]
+    return places[::2], places[1::2] if len(places) > 1 else flat_places(rest_hu[None])[:1]
 
 
 def _minimise_on_simplex(loss: Loss, count: int) -> tuple[float, ...]:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedct.core.calibration import Loss, Region
+from fedct.core.calibration import Loss, chequerboard
 from fedct.core.hounsfield import AIR_HU, BODY_HU
 from fedct.errors import InputError
 
@@ -25,13 +25,16 @@ class Perceptual:
         self._weights = {name: weights[name].to(device, torch.float32) for name in TENSOR_NAMES}
         self._device = device
 
-    def __call__(self, candidates_hu: Tensor, normal_hu: Tensor, region: Region) -> Loss:
-        size = region.block_px
+    def __call__(self, candidates_hu: Tensor, normal_hu: Tensor) -> list[Loss]:
+        size, masks = chequerboard(*normal_hu.shape)
         if normal_hu.shape != candidates_hu.shape[1:] or size < 8:
             raise InputError(
                 "The perceptual objective needs two slices of one size, at least 16 pixels wide."
             )
-        planes = torch.cat([candidates_hu, normal_hu[None], region.mask[None]]).nan_to_num(AIR_HU)
+        return [self._within(candidates_hu, normal_hu, mask, size) for mask in masks]
+
+    def _within(self, candidates_hu: Tensor, normal_hu: Tensor, mask: Tensor, size: int) -> Loss:
+        planes = torch.cat([candidates_hu, normal_hu[None], mask[None]]).nan_to_num(AIR_HU)
         tiles = planes.unfold(1, size, size).unfold(2, size, size).flatten(1, 2)
         tiles = tiles[:, tiles[-1, :, 0, 0] > 0]
         # A few weights need few pixels: take the tiles with the most body.

@@ -16,7 +16,7 @@ _MOST_PATCHES = 1000
 
 
 def flat_places(hu: Tensor) -> Tensor:
-    """Where (N, H, W) slices hold little but noise: (K, 3) slice, row and column of each patch. K may be 0."""
+    """Where (N, H, W) slices hold little but noise: (K, 3) slice, row and column, flattest first. K may be 0."""
     if min(hu.shape[1:]) < PATCH_PX:
         return torch.zeros(0, 3, dtype=torch.long, device=hu.device)
     # Smoothing lets faint anatomy stand out from the noise.
@@ -28,6 +28,7 @@ def flat_places(hu: Tensor) -> Tensor:
         # A generous bound: the very flattest patches are those whose noise happened to be low.
         tissue &= variance <= 1.6 * variance[tissue].quantile(0.05) + 1e-3
     places = tissue.nonzero() * torch.tensor([1, _STRIDE_PX, _STRIDE_PX], device=hu.device)
+    places = places[variance[tissue].argsort(stable=True)]
     return places[:: len(places) // _MOST_PATCHES + 1]
 
 
