@@ -1,0 +1,111 @@
+"""Stand-ins for the computers of a study, all on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from fedct.federation.certificates import new_key
+from fedct.federation.envelope import Envelope
+from fedct.federation.fleet_connection import Endpoint, persist
+from fedct.federation.messages import Enrolment, Reply, Task, Training
+
+PATIENCE_S = 180  # ends a test that hangs; it asserts nothing about speed
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def wait_for(condition):
+    give_up_s = time.monotonic() + PATIENCE_S
+    while not (result := condition()):
+        assert time.monotonic() < give_up_s, "it never happened"
+        time.sleep(0.05)
+    return result
+
+
+def content_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+class Machine(ExitStack):
+    """Runs real fedct processes with a home of their own, and kills them when it is closed."""
+
+    def __init__(self, folder):
+        super().__init__()
+        folder.mkdir(parents=True)
+        self.folder, self.home = folder, folder / "home"
+        self._log, self._network = folder / "log.txt", folder / "network.jsonl"
+        self._network.touch()
+
+    def start(self, *words):
+        environment = os.environ | {
+            "FEDCT_HOME": str(self.home),
+            "FEDCT_TEST_NETWORK_LOG": str(self._network),
+            "PYTHONPATH": str(Path(__file__).with_name("audit")),
+            "OMP_NUM_THREADS": "1",
+        }
+        with self._log.open("a") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "fedct", *map(str, words)],
+                cwd=self.folder,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+        self.enter_context(process)
+        self.callback(process.kill)
+        return process
+
+    def finish(self, process, exit_code=0):
+        printed = process.communicate(timeout=PATIENCE_S)[0]
+        assert process.returncode == exit_code and "Traceback" not in self.log, self.log
+        return printed
+
+    def run(self, *words):
+        return json.loads(self.finish(self.start(*words, "--json")))
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def addresses(self, event):
+        """Where its processes have bound or connected a socket. Port 0 is urllib3's probe for IPv6."""
+        noted = [json.loads(line) for line in self._network.read_text().splitlines()]
+        return {f"{to[0]}:{to[1]}" for name, to in noted if name == f"socket.{event}" and to[1] != 0}
+
+
+class ScriptedSite:
+    """Speaks the real protocol, but a test decides what it answers and when."""
+
+    def __init__(self, invitation):
+        self.endpoint = Endpoint(invitation.address, invitation.authority, new_key())
+        persist(lambda: self.endpoint.post(Enrolment(site=invitation.site, token=invitation.token)))
+
+    @contextmanager
+    def online(self):
+        with ExitStack() as stack:
+            self._connection = persist(lambda: stack.enter_context(self.endpoint.connect()))
+            yield self
+
+    def answer(self, change=lambda values: values, slices=1):
+        """Answer the next task with changed weights, and return the task with the weights that it brought."""
+        seen = []
+
+        def handle(envelope):
+            task = Task.decode(envelope.record, "the task")
+            seen.append((task, envelope.values))
+            if isinstance(task.work, Training):
+                return Envelope(Reply(training_slices=slices).encode(), change(envelope.values))
+            return Envelope(Reply().encode())
+
+        wait_for(lambda: self._connection.answer_next(handle) or seen)
+        return seen[0]
