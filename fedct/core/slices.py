@@ -14,6 +14,13 @@ from fedct.core.volume import context_indices
 _CELL_PX = 16
 _AIR_WEIGHT = 0.25  # how often a patch lands in air, relative to the body
 _LONE_SHARE = 0.2  # of neighbours replaced by the slice itself, as at the end of a series
+_NEIGHBOUR_STRIDES = (
+    1,
+    1,
+    1,
+    2,
+    4,
+)  # drawn evenly: anatomy changes more between another site's thicker slices
 _NOISE_SHIFT_PX = 24
 
 
@@ -63,7 +70,7 @@ class PatchSampler:
         # One flat buffer serves series of any size with a single gather.
         self._reference = torch.cat([one.reference_hu.flatten() for one in series]).to(device)
         self._noise = torch.cat([one.noise_hu.flatten() for one in series]).to(device)
-        starts: list[list[int]] = []
+        starts: list[list[list[int]]] = []
         facts, cells, weights, offset = [], [], [], 0
         for one in series:
             count, rows, columns = one.reference_hu.shape
@@ -75,8 +82,12 @@ class PatchSampler:
             cells.append(weight.nonzero() + torch.tensor([len(starts), 0, 0]))
             weights.append((weight.double() / weight.sum()).flatten())
             for index in range(count):
-                context = context_indices(one.adjoins, index, context_slices)
-                starts.append([offset + neighbour * rows * columns for neighbour in context])
+                contexts = (
+                    context_indices(one.adjoins, index, n * context_slices)[::n] for n in _NEIGHBOUR_STRIDES
+                )
+                starts.append(
+                    [[offset + neighbour * rows * columns for neighbour in near] for near in contexts]
+                )
                 facts.append([rows, columns, one.dose_fraction, one.floor_hu, one.simulated])
             offset += one.reference_hu.numel()
         self._starts, self._facts = torch.tensor(starts, device=device), torch.tensor(facts, device=device)
@@ -87,7 +98,8 @@ class PatchSampler:
             return torch.rand(count, *shape, generator=rng, device=rng.device)
 
         cell = self._cells[torch.searchsorted(self._cumulative, uniform() * self._cumulative[-1])]
-        facts, starts = self._facts[cell[:, 0]], self._starts[cell[:, 0]]
+        stride = torch.randint(len(_NEIGHBOUR_STRIDES), (count,), generator=rng, device=rng.device)
+        facts, starts = self._facts[cell[:, 0]], self._starts[cell[:, 0], stride]
         shape = facts[:, :2].long()
         dose, floor_hu, simulated = facts.T[2:, :, None, None, None]
 

@@ -13,9 +13,7 @@ Hu = NDArray[np.float32]
 class Volume:
     hu: Hu  # (slices, rows, columns), ordered by position
     spacing_mm: tuple[float, float]  # between rows, between columns
-    adjoins: tuple[
-        bool, ...
-    ]  # one per slice: whether it directly follows the slice before; the first never does
+    adjoins: tuple[bool, ...]  # whether each slice directly follows the one before; the first never does
 
 
 def context_indices(adjoins: tuple[bool, ...], index: int, reach: int) -> list[int]:

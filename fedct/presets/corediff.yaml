@@ -12,20 +12,20 @@ paper:
       input_zero_hu: 0
       input_unit_hu: 400
       output_unit_hu: 60
-      rollout_share: 0.5
-      relative_loss_floor_hu: 10
+      rollout_share: 0.9
+      relative_loss_floor_hu: 5
   training:
     steps: 50000
     round_steps: 500
     batch_size: 16
     patch_px: 128
-    learning_rate: 0.0005
+    learning_rate: 0.0002
     average_steps: 2000
 
 compact:
   model:
-    width: 16
-    depths: [2, 3, 6, 3, 2]
+    width: 32
+    depths: [2, 1, 2, 1, 1]
     modulation_width: 8
     sampling_steps: 2
     <<: *tuned
@@ -49,5 +49,5 @@ tiny:
     round_steps: 30
     batch_size: 8
     patch_px: 32
-    learning_rate: 0.005
+    learning_rate: 0.01
     average_steps: 5

@@ -31,9 +31,7 @@ class CoreDiffSettings:
     input_unit_hu: float = 4096.0
     output_unit_hu: float = 4096.0
     rollout_share: float = 0.0  # of training slices that follow the sampler's first two steps
-    relative_loss_floor_hu: float | None = (
-        None  # if set, each loss is relative to the slice's noise plus this
-    )
+    relative_loss_floor_hu: float | None = None  # if set, a loss is relative to its slice's noise plus this
 
     def __post_init__(self) -> None:
         require_within(1, 256, width=self.width)
