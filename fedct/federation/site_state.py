@@ -121,7 +121,13 @@ class SiteState:
         layers = [(read_settings(config), config.parent)] if config else []
         for values, base in [*layers, (options or {}, Path())]:
             given |= values
-            if isinstance(data := values.get("data"), str | Path):
+            if (data := values.get("data")) is not None:
+                if not data or not isinstance(
+                    data, str | Path
+                ):  # an empty path would mean every scan in `base`
+                    raise InputError(
+                        f"data is {data!r}, but must be a folder's path. Put the path in quotes."
+                    )
                 given["data"] = str((base / Path(data).expanduser()).absolute())
         if "epsilon" in given:
             raise InputError(

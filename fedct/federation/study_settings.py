@@ -82,6 +82,8 @@ def choose_study(
     stored = Study.read(current.definition) if current else None
     remembered = stored.given if stored else {}
     given = {**(read_settings(config) if config else remembered), **options}
+    if isinstance(given.get("methods"), str):
+        given["methods"] = [given["methods"]]
     if isinstance(given.get("strategy"), str):
         given["strategy"] = {"name": given["strategy"]}
     source = str(config or "The study's settings")

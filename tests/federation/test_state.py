@@ -106,7 +106,7 @@ def test_a_site_refuses_state_of_a_newer_version(site, name):
         ("round: 3", "Did you mean 'rounds'"),
         ("rounds: 0", "rounds is 0"),
         ("preset: huge", "no preset 'huge'"),
-        ("methods: [unet]", "no method 'unet'"),
+        ("methods: unet", "no method 'unet'"),
         ("strategy: fedsgd", "fedavg"),
         ("recipes: {corediff: {training: {learning_rat: 1}}}", "Did you mean 'learning_rate'"),
         ("address: localhost", "not an address"),
@@ -128,6 +128,9 @@ def test_a_site_remembers_its_options_until_a_file_replaces_them(site, tmp_path)
     assert site.settings(config, {"max_slices": 7})[0] == expected
     config.write_text("data: scans")
     assert site.settings(config)[0].data == tmp_path / "scans"
+    config.write_text('data: ""')
+    with pytest.raises(InputError, match="must be a folder's path"):
+        site.settings(config)
 
 
 def test_status_shows_no_password_of_the_tracking_uri(server):
