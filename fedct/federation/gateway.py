@@ -115,6 +115,7 @@ class Gateway:
             timeout_graceful_shutdown=_SHUTDOWN_S,
         )
         config.load()
+        logging.getLogger("uvicorn.error").addFilter(_is_news)
         server = uvicorn.Server(config)
         thread = threading.Thread(target=server.run, args=([listener],), name="gateway", daemon=True)
         thread.start()
@@ -136,6 +137,11 @@ def listen(address: Address) -> socket.socket:
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """A site that is training does not acknowledge the end of its connection, which is no fault."""
+    return "graceful shutdown exceeded" not in str(record.msg)
 
 
 def _screen(request: Request) -> Response | None:
