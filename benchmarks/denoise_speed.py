@@ -6,6 +6,7 @@ The authors' way is the same weights in float32, eager, one slice at a time. Bot
 import argparse
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ import torch
 from fedct.core.hardware import choose_device, precision_name
 from fedct.core.hounsfield import AIR_HU, BODY_HU
 from fedct.core.inference import Restorer
+from fedct.core.methods.corediff.arithmetic import Plain
 from fedct.core.volume import context_indices
 from fedct.dicom.read_series import find_series
 from fedct.storage.model_file import load_model
@@ -32,7 +34,8 @@ def authors_way(method):
     for index in indices:
         context = series.volume(context_indices(series.adjoins, index, method.context_slices))
         slices_hu = torch.from_numpy(context.hu).nan_to_num(AIR_HU).clamp(*method.hu_range)
-        yield method.candidates(slices_hu[None].to(device), method.schedule())[0, -1].cpu().numpy()
+        with patch.object(Plain, "start", lambda _, image: image):  # torch's default memory layout
+            yield method.candidates(slices_hu[None].to(device), method.schedule())[0, -1].cpu().numpy()
 
 
 def timed(slices_hu):
