@@ -24,7 +24,7 @@ sites, pairs, device = load_sites(arguments.sites), load_pairs(arguments.pairs),
 
 
 def federate(strategy):
-    study = StudySettings(rounds=arguments.rounds, strategy=StrategySettings(strategy))
+    study = StudySettings(("corediff",), rounds=arguments.rounds, strategy=StrategySettings(strategy))
     model = GlobalModel(study.plan("The benchmark"), "corediff")
     settings, workers = model.recipe.training, []
     for seed, data in enumerate(sites.values()):

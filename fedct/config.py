@@ -4,10 +4,12 @@ import dataclasses
 import difflib
 import functools
 import json
+import re
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import resources
+from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,7 +19,7 @@ import yaml
 
 from fedct.core.methods.method import Method
 from fedct.core.methods.registry import method_class
-from fedct.core.training import TrainingSettings
+from fedct.core.training import StageSettings, TrainingSettings
 from fedct.errors import InputError
 
 T = TypeVar("T")
@@ -43,6 +45,11 @@ class _StrictLoader(yaml.SafeLoader):
         if self.check_event(yaml.AliasEvent):
             raise yaml.MarkedYAMLError(problem="aliases are not read", problem_mark=self.get_mark())
         return super().compose_node(parent, index)
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        if kind is yaml.ScalarNode and re.match(r"[-+]?(0\d|[\d_]+:)", value):
+            return self.DEFAULT_SCALAR_TAG  # YAML would read 010 as 8, and 1:30 as 90
+        return super().resolve(kind, value, implicit)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         mapping, seen = super().construct_mapping(node, deep), set()
@@ -91,12 +98,24 @@ def load_recipe(
         raise InputError(f"{method} has no preset {preset!r}. Choose one of: {', '.join(presets)}.")
     chosen, changes = presets[preset], parse_settings(_Overrides, overrides or {}, source)
     model: Any = parse_settings(settings_type, chosen["model"] | (changes.model or {}), f"{source}: model")
-    training = chosen["training"] | (changes.training or {})
+    training = parse_settings(
+        TrainingSettings, chosen["training"] | (changes.training or {}), f"{source}: training"
+    )
+    stages = chosen["training"].get("stages", {})
+    if strays := training.stages.keys() - stages.keys():
+        known = ", ".join(stages) or "none that can be set"
+        raise InputError(
+            f"{source}: training.stages names {min(strays)!r}, but this preset's stages are: {known}."
+        )
+    given = (changes.training or {}).get("stages", {})
+    stages = {
+        name: parse_settings(StageSettings, own | given.get(name, {}), source) for name, own in stages.items()
+    }
     return Recipe(
         method,
         preset,
         json.loads(json.dumps(dataclasses.asdict(model))),  # as it reads back from a file or a message
-        parse_settings(TrainingSettings, training, f"{source}: training"),
+        dataclasses.replace(training, stages=stages),
     )
 
 
@@ -133,5 +152,7 @@ def _refuse_misfits(cls: Any, values: Any, source: str, prefix: str) -> None:
         options = (hints[name], *typing.get_args(hints[name]))
         if isinstance(value, bool) and bool not in options and {int, float} & set(options):
             raise InputError(f"{source}: {prefix}{name} is {value}, but must be a number.")
-        for option in filter(dataclasses.is_dataclass, options):
-            _refuse_misfits(option, value, source, f"{prefix}{name}.")
+        by_name = typing.get_origin(hints[name]) is dict and isinstance(value, Mapping)
+        parts = {f"{name}.{key}": part for key, part in value.items()} if by_name else {name: value}
+        for option, (path, part) in product(filter(dataclasses.is_dataclass, options), parts.items()):
+            _refuse_misfits(option, part, source, f"{prefix}{path}.")

@@ -5,7 +5,7 @@
 address: coordinator.example.org:8470
 
 # These decide the model, and are fixed once a round has finished.
-methods: [corediff]
+methods: [corediff]  # add diffuce for cone-beam CT
 preset: compact  # paper needs a GPU at each site
 # rounds: 40
 # strategy: fedprox

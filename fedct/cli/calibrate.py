@@ -1,4 +1,5 @@
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -11,8 +12,10 @@ if TYPE_CHECKING:
 
 
 @click.command("calibrate")
-@click.option("--ldct", "low_dose", type=PATH, required=True, help="A low-dose slice, among its neighbours.")
-@click.option("--ndct", "normal_dose", type=PATH, required=True, help="A normal-dose slice.")
+@click.option("--ldct", type=PATH, help="A low-dose slice, among its neighbours.")
+@click.option("--ndct", type=PATH, help="A normal-dose slice.")
+@click.option("--cbct", type=PATH, help="A cone-beam slice, for DiffuCE alone.")
+@click.option("--ct", type=PATH, help="A CT slice to go with --cbct.")
 @click.option("--unpaired", is_flag=True, help="The two slices show different anatomy.")
 @click.option(
     "--objective", help="fidelity (a pair's default), texture (the default otherwise) or perceptual."
@@ -25,11 +28,17 @@ if TYPE_CHECKING:
 @click.option("--vgg", help="For perceptual: VGG16's hub id or folder.  [default: timm/vgg16.tv_in1k]")
 @device_option
 @json_option
-def command(as_json: bool, **options: Any) -> None:
+def command(
+    ldct: Path | None, ndct: Path | None, cbct: Path | None, ct: Path | None, as_json: bool, **options: Any
+) -> None:
     """Adapt a model to a scanner protocol from one slice."""
+    if cbct and ct and not (ldct or ndct) and options["method"] in (None, "diffuce"):
+        ldct, ndct, options["method"] = cbct, ct, "diffuce"
+    elif cbct or ct or not (ldct and ndct):
+        raise click.UsageError("Give --ldct with --ndct or, for DiffuCE alone, --cbct with --ct.")
     from fedct.workflows.calibrate import calibrate
 
-    results = calibrate(**options)
+    results = calibrate(ldct, ndct, **options)
     entries = [{**asdict(one), **asdict(one.calibration), "calibration": one.path} for one in results]
     for entry in entries:
         del entry["path"], entry["patients"]
@@ -42,13 +51,15 @@ def _describe(result: "Calibrated") -> str:
         "kept the calibration" if fit.kept else "kept the uncalibrated model, which did as well or better"
     )
     noise = [f"{name.replace('_', ' ')} {hu:.1f}" for name, hu in result.noise_hu.items() if hu is not None]
+    weights = " ".join(f"{weight:.2f}" for weight in fit.blend.weights)
     return "\n".join(
         [
             f"{fit.method}: {verdict}.",
             f"  Protocol: {fit.protocol}",
-            f"  {'Paired' if fit.paired else 'Unpaired'}, {fit.objective} loss on pixels that were not fitted: "
+            f"  {'Paired' if fit.paired else 'Unpaired'}, loss ({fit.objective}) on pixels that were not fitted: "
             f"{fit.loss_before:.4g} uncalibrated, {fit.loss_after:.4g} calibrated",
-            f"  Weights, from the input to the last step: {' '.join(f'{w:.2f}' for w in fit.blend.weights)}",
+            *(f"  {note}" for note in result.notes),
+            *([f"  Weights, from the input to the model's own result: {weights}"] if weights else []),
             f"  Noise in HU: {', '.join(noise) or 'no flat tissue to measure it in'}",
             f"  Calibration: {result.path}",
             f"  Picture: {result.picture}",

@@ -24,7 +24,7 @@ def command(as_json: bool, **options: Any) -> None:
     rows = [
         [
             name if site.protocol_matched else f"{name} *",
-            f"{site.dose:.0%}",
+            f"{site.dose:.0%}" if site.dose else "CBCT",
             site.patients,
             *(f"{psnr:.2f}" for psnr in (site.input_psnr, site.global_psnr, site.calibrated_psnr)),
         ]

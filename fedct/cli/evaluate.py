@@ -20,8 +20,11 @@ from fedct.cli.output import PATH, json_option, progress_display, show, table
     metavar="LOW HIGH",
     help="Clip both sets to this range of HU; its width is the peak value.  [default: -1000 1000]",
 )
+@click.option("--body", is_flag=True, help="Score only the body, within the images' field of view.")
 @json_option
-def command(images: Path, reference: Path, window_hu: tuple[float, float] | None, as_json: bool) -> None:
+def command(
+    images: Path, reference: Path, window_hu: tuple[float, float] | None, body: bool, as_json: bool
+) -> None:
     """Score images against their reference.
 
     Each is a DICOM file or a folder. Slices are matched by patient and position.
@@ -30,7 +33,7 @@ def command(images: Path, reference: Path, window_hu: tuple[float, float] | None
     from fedct.workflows.evaluate import evaluate
 
     with progress_display() as progress:
-        result = evaluate(images, reference, window_hu or DEFAULT_WINDOW_HU, progress)
+        result = evaluate(images, reference, window_hu or DEFAULT_WINDOW_HU, progress, body=body)
     scores, (low, high) = result.scores, result.window_hu
     rows = [
         ("PSNR (dB)", f"{scores.psnr:.2f}"),
@@ -40,6 +43,7 @@ def command(images: Path, reference: Path, window_hu: tuple[float, float] | None
         ("Patients", result.patients),
         ("Slices", result.slices),
     ]
-    method = f"Window [{low:g}, {high:g}] HU, padding left out; mean over slices, then over patients."
-    counts = {"window": [low, high], "patients": result.patients, "slices": result.slices}
+    region = "inside the body" if body else "padding left out"
+    method = f"Window [{low:g}, {high:g}] HU, {region}; mean over slices, then over patients."
+    counts = {"window": [low, high], "body": body, "patients": result.patients, "slices": result.slices}
     show(asdict(scores) | counts, f"{table(rows)}\n{method}", as_json)

@@ -8,7 +8,7 @@ from fedct.cli.output import PATH, json_option, show
 
 @click.group("model")
 def command() -> None:
-    """Inspect and import model files."""
+    """Inspect, import and export model files."""
 
 
 @command.command()
@@ -34,3 +34,15 @@ def import_(checkpoint: Path, output: Path, as_json: bool) -> None:
 
     result = import_model(checkpoint, output)
     show(asdict(result), f"Wrote {output}: model {result.id}, {result.parameters:,} parameters.", as_json)
+
+
+@command.command()
+@click.argument("model", type=PATH)
+@click.option("-o", "--output", type=PATH, required=True, help="A new folder.")
+@json_option
+def adapters(model: Path, output: Path, as_json: bool) -> None:
+    """Export a DiffuCE model's adapters in peft's format."""
+    from fedct.workflows.models import export_adapters
+
+    parts = export_adapters(model, output)
+    show({"parts": parts}, "\n".join(map(str, parts)), as_json)

@@ -10,14 +10,13 @@ from fedct.cli.output import PATH, json_option, progress_display, show
 @click.command("simulate")
 @click.argument("images", metavar="INPUT", type=PATH)
 @click.option("-o", "--output", type=PATH, required=True, help="A new folder, or a .dcm file for one slice.")
-@click.option(
-    "--dose", "dose_fraction", type=float, required=True, help="Fraction of the dose, such as 0.25."
-)
+@click.option("--dose", "dose_fraction", type=float, help="Fraction of the dose, such as 0.25.")
+@click.option("--cbct", is_flag=True, help="Simulate a cone-beam scan instead; the seed picks the scanner.")
 @click.option("--seed", type=int, default=0, show_default=True, help="The same seed gives the same noise.")
 @device_option
 @json_option
 def command(as_json: bool, **options: Any) -> None:
-    """Simulate a lower dose of routine CT series."""
+    """Simulate a lower dose, or a cone-beam scan, of routine CT series."""
     from fedct.workflows.simulate import simulate
 
     with progress_display() as progress:

@@ -8,6 +8,7 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
+from fedct.core.imaging import chequerboard
 from fedct.core.inference import Blend
 from fedct.core.physics.noise import (
     FIRST_NOISE_RING,
@@ -19,7 +20,6 @@ from fedct.core.physics.noise import (
 )
 from fedct.errors import InputError
 
-_BLOCK_PX = 64
 _LEAST_GAIN = 0.01  # a smaller one is chance
 
 
@@ -36,24 +36,18 @@ class Fit:
     kept: bool
     loss_before: float
     loss_after: float
+    notes: tuple[str, ...] = ()
 
 
 def fit_blend(
     candidates_hu: Tensor, normal_hu: Tensor, schedule: tuple[int, ...], objective: CalibrationObjective
 ) -> Fit:
     fitted, judged = objective(candidates_hu, normal_hu)
-    default = Blend.uncalibrated(schedule)
+    default = (*[0.0] * (len(candidates_hu) - 1), 1.0)
     weights = _minimise_on_simplex(fitted, len(candidates_hu))
-    before, after = (float(judged(torch.tensor(w, dtype=torch.float64))) for w in (default.weights, weights))
+    before, after = (float(judged(torch.tensor(w, dtype=torch.float64))) for w in (default, weights))
     kept = after < (1 - _LEAST_GAIN) * before
-    return Fit(Blend(schedule, weights) if kept else default, kept, before, after)
-
-
-def chequerboard(rows: int, columns: int) -> tuple[int, list[Tensor]]:
-    """The side of a block, and the masks of both colours. Each covers all of the anatomy."""
-    block_px = max(1, min(_BLOCK_PX, rows // 2, columns // 2))
-    even = (torch.arange(rows)[:, None] // block_px + torch.arange(columns) // block_px) % 2 == 0
-    return block_px, [even, ~even]
+    return Fit(Blend(schedule, weights if kept else ()), kept, before, after)
 
 
 def fidelity(candidates_hu: Tensor, normal_hu: Tensor) -> list[Loss]:

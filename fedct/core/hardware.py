@@ -1,5 +1,8 @@
 """The device and number format that suit this machine."""
 
+import ctypes
+import functools
+import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -17,7 +20,18 @@ def choose_device(name: str = "auto") -> torch.device:
     known = ["auto", "cpu", *(["cuda", *gpus] if gpus else [])]
     if name not in known:
         raise InputError(f"This machine has no device {name!r}. Choose one of: {', '.join(known)}.")
+    _keep_freed_memory()
     return torch.device(name if name != "auto" else "cuda" if gpus else "cpu")
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """glibc hands each image-sized block back to the system, and faulting it in again costs more than using it."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+        mallopt(trim_threshold, 1 << 29)
+        for size_bytes in (1 << 25, 1 << 27):  # older versions accept only the first
+            mallopt(mmap_threshold, size_bytes)
 
 
 def fastest_precision(device: torch.device, *, training: bool = False) -> torch.dtype:

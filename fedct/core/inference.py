@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fedct.core.hardware import CPU, PRECISIONS, computing_in, fastest_precision
 from fedct.core.hounsfield import AIR_HU, BODY_HU
-from fedct.core.methods.method import Method
+from fedct.core.methods.method import Alignment, Method
 from fedct.core.volume import Hu, context_indices
 from fedct.errors import FedctError, InputError
 
@@ -28,23 +28,25 @@ _PROBE_RMS_HU, _PROBE_MEAN_HU = 0.8, 0.35
 
 @dataclass(frozen=True)
 class Blend:
-    """Which steps to sample, and how to mix the input and the image after each (CoreDiff's eq. 10)."""
+    """Which steps to sample, and how to mix a method's candidates (CoreDiff's eq. 10)."""
 
     schedule: tuple[int, ...]
-    weights: tuple[float, ...]
+    weights: tuple[float, ...] = ()  # without any, the last candidate counts alone
+    alignment: Alignment = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        on_simplex = all(weight >= 0 for weight in self.weights) and abs(sum(self.weights) - 1) < 1e-6
-        if len(self.weights) != len(self.schedule) + 1 or not on_simplex:
-            raise ValueError("a blend needs one weight more than it has steps, none negative, that sum to 1")
-
-    @classmethod
-    def uncalibrated(cls, schedule: tuple[int, ...]) -> "Blend":
-        return cls(schedule, (*[0.0] * len(schedule), 1.0))
+        if self.weights and not (
+            all(weight >= 0 for weight in self.weights) and abs(sum(self.weights) - 1) < 1e-6
+        ):
+            raise ValueError("a blend needs weights, none negative, that sum to 1")
 
     def mix(self, candidates_hu: Tensor) -> Tensor:
         """(..., K, H, W) to (..., H, W). Pixels on which the candidates agree keep their exact value."""
         last_hu = candidates_hu[..., -1:, :, :]
+        if not self.weights:
+            return last_hu.squeeze(-3)
+        if len(self.weights) != candidates_hu.shape[-3]:
+            raise InputError("The calibration's weights do not fit its steps. Calibrate again.")
         weights = candidates_hu.new_tensor(self.weights)[:, None, None]
         return last_hu.squeeze(-3) + (weights * (candidates_hu - last_hu)).sum(-3)
 
@@ -60,7 +62,9 @@ class Restorer:
         self.precision = fastest_precision(device) if precision == "auto" else PRECISIONS[precision]
         self._unproven = precision == "auto" and self.precision != torch.float32
 
-    def candidates(self, slices_hu: Tensor, schedule: tuple[int, ...]) -> Tensor:
+    def candidates(
+        self, slices_hu: Tensor, schedule: tuple[int, ...], alignment: Alignment | None = None
+    ) -> Tensor:
         """As the method's, but padding (NaN) and values outside its range come back as they went in."""
         slices_hu = slices_hu.to(self.device)
         middle_hu = slices_hu[:, self.method.context_slices, None]
@@ -71,7 +75,7 @@ class Restorer:
         )
         if self._unproven:
             self._check_precision(filled_hu, schedule)
-        estimates_hu = self._run(filled_hu, schedule, self.precision)
+        estimates_hu = self._run(filled_hu, schedule, self.precision, alignment)
         if not estimates_hu.isfinite().all():
             raise FedctError("The model gave values that are not finite. Try --precision float32.")
         inside = (middle_hu >= low_hu) & (middle_hu <= high_hu)
@@ -85,7 +89,7 @@ class Restorer:
         indices: Sequence[int] | None = None,
     ) -> Iterator[Hu]:
         """Stream a series, or some of its slices, holding only the batch in hand and the next."""
-        blend = blend or Blend.uncalibrated(self.method.schedule())
+        blend = blend or Blend(self.method.schedule())
         indices = range(len(adjoins)) if indices is None else indices
         reach = self.method.context_slices
         read_once = functools.lru_cache(2 * reach + 1)(read)
@@ -103,12 +107,20 @@ class Restorer:
                 slices_hu = upcoming.result()
                 if start + size < len(indices):
                     upcoming = reader.submit(load, start + size)
-                yield from blend.mix(self.candidates(slices_hu, blend.schedule)).cpu().numpy()
+                yield from (
+                    blend.mix(self.candidates(slices_hu, blend.schedule, blend.alignment)).cpu().numpy()
+                )
 
     @torch.no_grad()
-    def _run(self, slices_hu: Tensor, schedule: tuple[int, ...], precision: torch.dtype) -> Tensor:
+    def _run(
+        self,
+        slices_hu: Tensor,
+        schedule: tuple[int, ...],
+        precision: torch.dtype,
+        alignment: Alignment | None = None,
+    ) -> Tensor:
         with computing_in(precision, self.device):
-            return self.method.eval().candidates(slices_hu, schedule)
+            return self.method.eval().candidates(slices_hu, schedule, alignment)
 
     def _check_precision(self, slices_hu: Tensor, schedule: tuple[int, ...]) -> None:
         """Fall back to float32 unless 16 bits agree with it on the densest crop, where rounding is coarsest."""

@@ -26,6 +26,11 @@ class Optimiser:
                 others.append(value)
         self._adam = torch.optim.Adam([{"params": others}], betas=(0.9, 0.99), fused=True)
 
+    def zero_grad(self) -> None:
+        self._adam.zero_grad()
+        for kernel in self._momenta:
+            kernel.grad = None
+
     @torch.no_grad()
     def step(self, learning_rate: float) -> None:
         self._adam.param_groups[0]["lr"] = learning_rate

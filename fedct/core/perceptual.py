@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedct.core.calibration import Loss, chequerboard
+from fedct.core.calibration import Loss
 from fedct.core.hounsfield import AIR_HU, BODY_HU
+from fedct.core.imaging import chequerboard
 from fedct.errors import InputError
 
 # Positions in VGG16's `features`, by block; a max pool lies between blocks.

@@ -15,6 +15,7 @@ class Protocol:
     kvp: float | None = None
     thickness_mm: float | None = None
     exposure_mas: float | None = None  # the series' median
+    cone_beam: bool = False
 
     def at_dose(self, dose_fraction: float) -> "Protocol":
         return replace(self, exposure_mas=self.exposure_mas and self.exposure_mas * dose_fraction)
@@ -28,4 +29,4 @@ class Protocol:
     def __str__(self) -> str:
         numbers = ((self.kvp, "kVp"), (self.thickness_mm, "mm"), (self.exposure_mas, "mAs"))
         parts = [self.scanner, self.kernel, *(f"{value:.4g} {unit}" for value, unit in numbers if value)]
-        return ", ".join(filter(None, parts)) or "an unnamed protocol"
+        return ", ".join(filter(None, [*parts, "cone beam" * self.cone_beam])) or "an unnamed protocol"

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -39,7 +40,7 @@ class SlicePairs:
 
 @dataclass(frozen=True)
 class TrainingSeries:
-    """Normal-dose slices and what a lower dose adds to them. Float16 holds tissue to under 1 HU."""
+    """Normal-dose slices and what a worse scan adds to them. Float16 holds tissue to under 1 HU."""
 
     reference_hu: Tensor  # (N, H, W), NaN for padding
     noise_hu: Tensor  # (N, H, W)
@@ -47,6 +48,11 @@ class TrainingSeries:
     dose_fraction: float
     floor_hu: float
     simulated: bool  # simulated noise can be moved and negated; that of a real pair stays with its anatomy
+    pixel_mm: float = 1.0
+
+
+class Sampler(Protocol):
+    def draw(self, count: int, rng: torch.Generator) -> SlicePairs: ...
 
 
 @dataclass(frozen=True)

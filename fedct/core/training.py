@@ -1,8 +1,8 @@
 """The one training loop, for a site on its own and for each round of a study."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -12,15 +12,25 @@ from fedct.core.hardware import computing_in, fastest_precision
 from fedct.core.limits import require_within
 from fedct.core.methods.method import Method, Stage
 from fedct.core.optimiser import Optimiser
-from fedct.core.slices import PatchSampler
+from fedct.core.slices import Sampler
 from fedct.errors import FedctError
 
 _CHECK_EVERY_STEPS = 10
 
 
 @dataclass(frozen=True)
+class StageSettings:
+    share: float = 1.0  # of the steps, relative to the other stages'
+    learning_rate: float | None = None  # in place of the general one
+
+    def __post_init__(self) -> None:
+        require_within(1e-3, 1e6, share=self.share)
+        require_within(1e-8, 1, learning_rate=self.learning_rate)
+
+
+@dataclass(frozen=True)
 class TrainingSettings:
-    steps: int  # of one stage, at one site
+    steps: int  # of all stages together, at one site
     round_steps: int  # between two aggregations of a study
     batch_size: int
     patch_px: int
@@ -29,6 +39,7 @@ class TrainingSettings:
     optimiser: Literal["muon", "adam"] = "muon"
     other_dose_share: float = 0.5  # of patches at a random dose, from half the site's to the full dose
     other_kernel_share: float = 0.5  # of patches sharpened or softened at random
+    stages: dict[str, StageSettings] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require_within(1, 1e8, steps=self.steps, round_steps=self.round_steps)
@@ -42,6 +53,17 @@ class TrainingSettings:
             0, 1, other_dose_share=self.other_dose_share, other_kernel_share=self.other_kernel_share
         )
 
+    def divided(self, total: int, stages: Sequence[Stage]) -> dict[str, int]:
+        """Deal steps or rounds out to the stages by their shares. Each gets at least one."""
+        shares = {stage.name: self.stages.get(stage.name, StageSettings()).share for stage in stages}
+        counts = {name: max(1, round(total * share / sum(shares.values()))) for name, share in shares.items()}
+        largest = max(shares, key=shares.__getitem__)
+        return counts | {largest: max(1, counts[largest] + total - sum(counts.values()))}
+
+    def for_stage(self, name: str, steps: int) -> "TrainingSettings":
+        rate = self.stages.get(name, StageSettings()).learning_rate
+        return replace(self, steps=steps, learning_rate=rate or self.learning_rate)
+
     def rate_at(self, step: int) -> float:
         rise = min(1.0, (step + 1) / min(100, 0.1 * self.steps))
         return self.learning_rate * rise * (1 + math.cos(math.pi * min(1.0, step / self.steps))) / 2
@@ -54,6 +76,9 @@ class Trainer:
         self, method: Method, stage: Stage, settings: TrainingSettings, device: torch.device, seed: int
     ) -> None:
         self._method = method.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        method.requires_grad_(False)
+        for value in stage.parameters().values():
+            value.requires_grad_()
         self._stage, self._settings, self._seed = stage, settings, seed
         self._rng = torch.Generator(device)
         self._precision = fastest_precision(device, training=True)
@@ -62,7 +87,7 @@ class Trainer:
             for objective in stage.objectives
         ]
 
-    def run(self, sampler: PatchSampler, steps: range, proximal_weight: float = 0.0) -> Iterator[Tensor]:
+    def run(self, sampler: Sampler, steps: range, proximal_weight: float = 0.0) -> Iterator[Tensor]:
         """Take these steps of the schedule, yielding each one's loss (left on the device, so as not to wait).
 
         `proximal_weight` is FedProx's mu: it pulls towards the weights that this call began with.
@@ -70,14 +95,14 @@ class Trainer:
         anchors = {name: value.detach().clone() for name, value in self._stage.parameters().items()}
         # A repeated or resumed round draws the same patches.
         self._rng.manual_seed(hash((self._seed, steps.start)) % 2**63)
+        self._method.train()
         for step in steps:
-            self._method.train()
             batch, losses = sampler.draw(self._settings.batch_size, self._rng), []
             for objective, optimiser in zip(self._stage.objectives, self._optimisers, strict=True):
                 with computing_in(self._precision, self._rng.device):
                     loss = objective.loss(batch, self._rng).mean()
-                self._method.zero_grad()
-                loss.backward()
+                optimiser.zero_grad()
+                loss.backward(inputs=list(objective.parameters.values()))
                 if proximal_weight:
                     for name, value in objective.parameters.items():
                         if value.grad is not None:

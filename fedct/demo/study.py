@@ -13,10 +13,10 @@ from typing import Any
 import yaml
 
 from fedct.config import DEFAULT_PRESET, load_recipe
-from fedct.core.methods.registry import DEFAULT_METHOD
+from fedct.core.methods.registry import DEFAULT_METHOD, method_class
 from fedct.core.volume import Hu
 from fedct.demo.commands import Commands
-from fedct.demo.sites import Site, find_sites, low_dose_of, write_phantoms
+from fedct.demo.sites import Site, degraded_series, find_sites, write_phantoms
 from fedct.dicom.read_series import find_series
 from fedct.errors import InputError
 from fedct.federation.roster import invite_site
@@ -37,7 +37,7 @@ _POLL_S = 0.5
 class SiteResult:
     """Scores on held-out patients, in dB."""
 
-    dose: float  # simulated, or for a real pair judged by its noise
+    dose: float | None  # simulated, or for a real pair judged by its noise; None for cone-beam scans
     patients: int
     input_psnr: float
     global_psnr: float
@@ -67,6 +67,7 @@ def run_demo(
     """Run a study on `data`, which holds one folder per site, or on generated patients."""
     method = method or DEFAULT_METHOD
     load_recipe(method, preset)
+    degradation = method_class(method).degradation
     if rounds is not None and rounds < 1:
         raise InputError(f"rounds is {rounds}, but must be 1 or more.")
     if data is None and preset == DEFAULT_PRESET:
@@ -77,13 +78,13 @@ def run_demo(
         raise InputError(
             f"{folder} lies inside {data}, where it would count as scans. Choose another with --out."
         )
-    sites = [] if data is None else find_sites(Path(data), progress)
+    sites = [] if data is None else find_sites(Path(data), progress, degradation)
 
     # MLflow stores absolute paths, so the study runs in its final place, which is cleared if it fails.
     existed = folder.exists()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:
-        sites = sites or find_sites(write_phantoms(folder / "phantoms", progress), progress)
+        sites = sites or find_sites(write_phantoms(folder / "phantoms", progress), progress, degradation)
         with closing(Commands(folder / "home", folder / "logs", at_once=len(sites))) as commands:
             study = {"methods": [method], "preset": preset, "rounds": rounds}
             model = _federate(commands, folder, sites, study, progress)
@@ -111,6 +112,10 @@ def _federate(
     write_file(config, yaml.safe_dump(study | {"address": address, "min_sites": len(sites)}).encode())
     for site in sites:
         invite_site(site.name, folder / "invitations" / site.name, address=address, home=home)
+        own = {"min_patients": 1} | (
+            {"dose_fraction": site.dose_fraction} if site.dose_fraction else {"cbct_seed": site.cbct_seed}
+        )
+        write_file(folder / "sites" / site.name / "site.yaml", yaml.safe_dump(own).encode())
 
     log.info(
         "Starting a server on %s and %d sites. Their logs are in %s", address, len(sites), folder / "logs"
@@ -123,10 +128,8 @@ def _federate(
             *(
                 "--invite",
                 folder / "invitations" / site.name,
-                "--dose",
-                site.dose_fraction,
-                "--min-patients",
-                1,
+                "--config",
+                folder / "sites" / site.name / "site.yaml",
             ),
         )
         for site in sites
@@ -150,8 +153,9 @@ def _apply(
     calibrating, reporting = {}, {}
     for site in sites:
         place = folder / "sites" / site.name / "calibration-scan"
-        low, index, normal_index = low_dose_of(site.trained, site.dose_fraction, place, progress)
-        slices = ("--ldct", low.paths[index], "--ndct", site.trained.normal.paths[normal_index])
+        low, index, normal_index = degraded_series(site.trained, site, place, progress)
+        low_option, normal_option = ("--ldct", "--ndct") if site.dose_fraction else ("--cbct", "--ct")
+        slices = (low_option, low.paths[index], normal_option, site.trained.normal.paths[normal_index])
         calibrating[f"site-{site.name}"] = ("calibrate", "--site", site.name, *slices)
         reporting[f"site-{site.name}"] = ("client", "report", "--site", site.name)
     calibrations, reports = commands.run(calibrating).values(), commands.run(reporting).values()
@@ -160,17 +164,16 @@ def _apply(
     rows: list[dict[str, Hu]] = []
     for site, calibrated, reported in zip(sites, calibrations, reports, strict=True):
         place, scores = folder / "sites" / site.name, reported["reports"][method]
-        low, index, normal_index = low_dose_of(
-            site.held_out, site.dose_fraction, place / "low-dose", progress
-        )
+        low, index, normal_index = degraded_series(site.held_out, site, place / "input", progress)
         calibration = calibrated["calibrations"][0]["calibration"]
         denoise(low, place / "denoised", model=model, calibration=calibration, progress=progress)
         dose_fraction = site.held_out.dose_fraction or site.dose_fraction
+        kind = f"at {dose_fraction:.0%} dose" if dose_fraction else "as CBCT"
         rows.append(
             {
-                f"{site.name}: held-out patient at {dose_fraction:.0%} dose": low.read(index),
+                f"{site.name}: held-out patient {kind}": low.read(index),
                 "Denoised": find_series(place / "denoised").series[0].read(index),
-                "Normal dose": site.held_out.normal.read(normal_index),
+                "Routine CT": site.held_out.normal.read(normal_index),
             }
         )
         results[site.name] = SiteResult(

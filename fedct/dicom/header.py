@@ -17,6 +17,11 @@ from fedct.dicom.pixel_coding import PixelCoding
 MAX_SIDE_PX = 4096
 RESTORED_MARK = "FEDCT_RESTORED"
 """In Image Type, which outlives both an archive and de-identification."""
+CONE_BEAM_MARK = "FEDCT_CBCT"
+# No element says that a scan is cone-beam. A maker's name will not do: planning systems put theirs on a CT too.
+_CONE_BEAM_WORDS = re.compile(
+    r"cbct|cone[ _-]?beam|on-board imager|patient verification|truebeam|halcyon|\bxvi\b", re.IGNORECASE
+)
 
 _LOSSY_SYNTAXES = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit, uid.JPEGLSNearLossless)
 _SYNTAXES = frozenset(
@@ -43,7 +48,7 @@ def _tags(keywords: str) -> dict[str, int]:
 
 # The slices of a series mostly agree on these, so each combination is parsed once.
 _SHARED_TAGS = _tags(
-    """SpecificCharacterSet ImageType SOPClassUID Modality Manufacturer ManufacturerModelName
+    """SpecificCharacterSet ImageType SOPClassUID Modality Manufacturer ManufacturerModelName SeriesDescription
     PatientName PatientID PatientBirthDate SliceThickness KVP ConvolutionKernel
     StudyInstanceUID SeriesInstanceUID FrameOfReferenceUID ImageOrientationPatient
     SamplesPerPixel PhotometricInterpretation NumberOfFrames Rows Columns PixelSpacing
@@ -225,6 +230,10 @@ def _parse_shared(syntax: str, values: tuple[bytes | None, ...]) -> Shared:
             kernel=fields.words("ConvolutionKernel"),
             kvp=fields.positive("KVP"),
             thickness_mm=fields.positive("SliceThickness"),
+            cone_beam=any(
+                _CONE_BEAM_WORDS.search(fields.words(keyword))
+                for keyword in ("ImageType", "ManufacturerModelName", "SeriesDescription")
+            ),
         ),
         restored=RESTORED_MARK in image_type,
         grid=_grid(fields),

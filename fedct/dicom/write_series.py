@@ -20,7 +20,7 @@ from pydicom.valuerep import format_number_as_ds
 from fedct.core.protocol import Protocol
 from fedct.core.volume import Hu, Volume
 from fedct.dicom.elements import DAMAGED, Unusable
-from fedct.dicom.header import RESTORED_MARK, Header, read_header
+from fedct.dicom.header import CONE_BEAM_MARK, RESTORED_MARK, Header, read_header
 from fedct.dicom.inherit import inherited_dataset
 from fedct.dicom.pixel_coding import PixelCoding, Stored
 from fedct.dicom.read_pixels import read_stored
@@ -41,7 +41,8 @@ _REQUIRED = """StudyDate StudyTime AccessionNumber ReferringPhysicianName StudyI
 class Derivation:
     label: str  # a few words for the series' description
     description: str  # how the images were made
-    dose_fraction: float | None = None  # marks a simulated dose; None marks a restoration
+    dose_fraction: float | None = None  # marks a simulated dose
+    cone_beam: bool = False  # marks a simulated cone-beam scan; with neither, it is a restoration
 
 
 def write_derived(
@@ -108,7 +109,8 @@ def _new_dataset(patient_id: str, protocol: Protocol, description: str) -> Datas
 
 def _describe_derivation(dataset: Dataset, source: Header, derivation: Derivation) -> None:
     kinds = dataset["ImageType"].value[2:] if "ImageType" in dataset and dataset["ImageType"].VM > 2 else []
-    marks = [RESTORED_MARK] if derivation.dose_fraction is None and not source.shared.restored else []
+    mark = CONE_BEAM_MARK if derivation.cone_beam else RESTORED_MARK
+    marks = [mark] if derivation.dose_fraction is None and mark not in kinds else []
     dataset.ImageType = ["DERIVED", "SECONDARY", *(kinds or ["AXIAL"]), *marks]
     for keyword, length, words in (
         ("SeriesDescription", 64, f"{derivation.label[:46]} ({_RESEARCH_LABEL})"),

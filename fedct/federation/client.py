@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,17 @@ def join_study(
     with locked(state.folder.path, busy=busy):
         write_file(state.folder.split, new_split, replace=True)
         preferences.write(state.preferences)
-        _work(state, settings, SiteWorker(state, settings, data, device, progress))
+        load = partial(
+            load_site_data,
+            settings.data,
+            settings,
+            split_file=state.folder.split,
+            device=device,
+            progress=progress,
+        )
+        worker = SiteWorker(state, settings, data, load, device, progress)
+        del data  # the worker lets it go when another method needs other data
+        _work(state, settings, worker)
     return state.folder.models()
 
 

@@ -1,5 +1,6 @@
 """The round loop: gather the sites, train each method, and deliver the final models."""
 
+import functools
 import logging
 import time
 from collections.abc import Iterable
@@ -17,7 +18,7 @@ from fedct.federation.strategy import Weights
 from fedct.federation.study import Activity, Event, Study, mean_figures
 from fedct.federation.study_settings import StudySettings
 from fedct.federation.superlink import Session, SuperLink
-from fedct.federation.weights import flatten, unflatten
+from fedct.federation.weights import base_digest, carried_state, flatten, unflatten
 from fedct.storage.model_file import load_model, save_model
 
 log = logging.getLogger(__name__)
@@ -49,6 +50,7 @@ class Coordinator:
         self._quorum, self._lacking, self._gathered = settings.min_sites or 1, 0, False
         self._activity: Activity | None = None
         self._deliveries: dict[str, Exchange[HeldOutScores | None]] = {}
+        self._held_stages: dict[Session, int] = {}  # the last stage that each connection trained
         self._methods_by_model_id: dict[str, str] = {}
         for name in study.plan.methods:
             if folder.model(name).exists():
@@ -59,7 +61,7 @@ class Coordinator:
         rounds_before = 0
         for name, method_plan in self._study.plan.methods.items():
             if name not in self._deliveries:
-                model = self._resume(name)
+                model, self._held_stages = self._resume(name), {}
                 while model.rounds_done < method_plan.rounds:
                     self._gather()
                     self._run_round(model, rounds_before + model.rounds_done + 1)
@@ -119,21 +121,33 @@ class Coordinator:
                 raise ValueError("an update without its count of slices")
             return _Update(unflatten(envelope.values, parameters), reply.training_slices, _plain(reply))
 
-        work = Training(
-            stage=model.stage.name,
-            first_step=model.first_step,
-            proximal_weight=model.strategy.proximal_weight,
-            seed=plan.seed,
-            round=number,
-            rounds=plan.rounds,
-        )
-        score = step % self._settings.score_every == 0
-        task = Task(study=self._study.id, recipe=model.plan.recipe, score=score, work=work)
-        exchange = Exchange(
-            self._link, Envelope(task.encode(), flatten(model.method.learned_state())), accept
-        )
+        score, index = step % self._settings.score_every == 0, model.stage_index
+        base_sha256 = base_digest(model.method, model.stage)
+
+        @functools.cache
+        def task_for(held: int | None) -> Envelope:
+            """A site that has trained in an earlier round gets only the stages that have changed since."""
+            carried = None if held is None else tuple(name for name, _ in model.plan.stages[held : index + 1])
+            work = Training(
+                stage=model.stage.name,
+                first_step=model.first_step,
+                stage_steps=model.stage_steps,
+                carried=carried,
+                base_sha256=base_sha256,
+                proximal_weight=model.strategy.proximal_weight,
+                seed=plan.seed,
+                round=number,
+                rounds=plan.rounds,
+            )
+            task = Task(study=self._study.id, recipe=model.plan.recipe, score=score, work=work)
+            return Envelope(task.encode(), flatten(carried_state(model.method, carried)))
+
+        if model.first_step == 0:
+            log.info("Next, %s trains its stage %s.", model.recipe.method, model.stage)
+        exchange = Exchange(self._link, lambda session: task_for(self._held_stages.get(session)), accept)
         updates = self._await_updates(exchange)
         sites = sorted(updates)  # a fixed order makes the sum repeatable
+        self._held_stages |= {exchange.asked(site): index for site in sites}
         model.advance([(updates[site].weights, updates[site].share) for site in sites])
         event = Event(
             kind="round",
@@ -238,7 +252,7 @@ class Coordinator:
         work = Delivery(provenance=model.provenance, methods=tuple(plan.methods))
         task = Task(study=self._study.id, recipe=plan.methods[name].recipe, score=True, work=work)
         envelope = Envelope(task.encode(), flatten(model.method.learned_state()))
-        self._deliveries[name] = Exchange(self._link, envelope, lambda reply, _: _plain(reply))
+        self._deliveries[name] = Exchange(self._link, lambda _: envelope, lambda reply, _: _plain(reply))
         self._methods_by_model_id[model.id] = name
 
 

@@ -16,7 +16,9 @@ T = TypeVar("T")
 class Exchange(Generic[T]):
     """Asks each connection once, so a site that restarts is asked again and one that fails is left alone."""
 
-    def __init__(self, link: SuperLink, task: Envelope, accept: Callable[[Reply, Envelope], T]) -> None:
+    def __init__(
+        self, link: SuperLink, task: Callable[[Session], Envelope], accept: Callable[[Reply, Envelope], T]
+    ) -> None:
         """`accept` turns a reply into a result, or rejects it with a ValueError that says what it held."""
         self._link, self._task, self._accept = link, task, accept
         self._asked: dict[str, Session] = {}
@@ -24,12 +26,23 @@ class Exchange(Generic[T]):
         self.faults: dict[str, str] = {}
 
     def ask(self, online: Mapping[str, Session]) -> None:
-        due = [session for site, session in online.items() if self._asked.get(site) != session]
-        for ticket in self._link.send(due, self._task) if due else ():
+        due = {
+            session: self._task(session)
+            for site, session in online.items()
+            if self._asked.get(site) != session
+        }
+        # Sites that get the same task share one copy of it.
+        tasks = {id(task): task for task in due.values()}.values()
+        for ticket in (
+            t for task in tasks for t in self._link.send([s for s in due if due[s] is task], task)
+        ):
             site = ticket.session.site
             if site in self._open:
                 self._link.close(self._open[site])
             self._asked[site], self._open[site] = ticket.session, ticket
+
+    def asked(self, site: str) -> Session:
+        return self._asked[site]
 
     def awaited(self, online: Mapping[str, Session]) -> set[str]:
         """Who is at work on it. A site whose heartbeat has stopped is not awaited, but may still answer."""

@@ -1,6 +1,7 @@
 """The model that a study trains, from round to round and across restarts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import safetensors
@@ -28,13 +29,21 @@ class GlobalModel:
         self._begin_stage()
 
     @property
+    def stage_index(self) -> int:
+        return self.plan.place(self.rounds_done)[0]
+
+    @property
     def stage(self) -> Stage:
-        return self.method.stages()[self.rounds_done // self.plan.stage_rounds]
+        return self.method.stages()[self.stage_index]
 
     @property
     def first_step(self) -> int:
         """Where the next round begins in its stage's schedule."""
-        return self.rounds_done % self.plan.stage_rounds * self.recipe.training.round_steps
+        return self.plan.place(self.rounds_done)[1] * self.recipe.training.round_steps
+
+    @property
+    def stage_steps(self) -> int:
+        return self.plan.stages[self.stage_index][1] * self.recipe.training.round_steps
 
     @torch.no_grad()
     def advance(self, updates: Sequence[tuple[Weights, float]]) -> None:
@@ -45,9 +54,10 @@ class GlobalModel:
         self.rounds_done += 1
         if self.first_step == 0:
             weights = self._average.weights
-            self._begin_stage()
         for name, parameter in parameters.items():
             parameter.copy_(weights[name])
+        if self.first_step == 0 and self.rounds_done < self.plan.rounds:
+            self._begin_stage()
 
     def save(self, path: Path, event: Event) -> None:
         """One file holds the state and its round's line of history, so a crash cannot part them."""
@@ -78,10 +88,20 @@ class GlobalModel:
                 f"{path} is damaged ({error}). Restore it, or begin another study with --new."
             ) from None
         self.rounds_done = event.step + 1
+        if self.rounds_done < self.plan.rounds:
+            self._reset_optimiser()
         self.strategy.state = groups["strategy"]
         self._average.weights, self._average.steps = groups["average"], self.first_step
         return event
 
     def _begin_stage(self) -> None:
-        self.strategy = build_strategy(self._strategy_settings)
+        if self.stage.begin:
+            self.stage.begin()
+        self._reset_optimiser()
+
+    def _reset_optimiser(self) -> None:
+        settings = self._strategy_settings
+        if self.stage.adapters and settings.name == "nesterov":
+            settings = replace(settings, name="fedavg")  # adapters are promised the exact mean
+        self.strategy = build_strategy(settings)
         self._average = WeightAverage(self.recipe.training.average_steps)

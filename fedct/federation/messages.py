@@ -76,6 +76,9 @@ class Report(Record):
 class Training(Fields):
     stage: str
     first_step: Annotated[int, Field(ge=0)]  # in the stage's learning-rate schedule
+    stage_steps: Count  # the length of that schedule
+    carried: tuple[str, ...] | None  # the stages whose weights come with the task; None for the whole model
+    base_sha256: Hex  # of the weights that this stage leaves frozen
     proximal_weight: Annotated[float, Field(ge=0)]
     seed: int
     round: Count  # of the whole study

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -49,10 +50,16 @@ def report_scores(
             f"Run 'fedct calibrate --site {name} --ldct LOW.dcm --ndct NORMAL.dcm' first."
         )
     device = choose_device(settings.device)
-    data = load_site_data(
-        settings.data, settings, split_file=state.folder.split, device=device, progress=progress
-    )
-    scored = [(model, score_calibrated(state.folder, model, data.held_out, device)) for model in models]
+    scored = []
+    for model in models:
+        # One slice of each training series is as little as can be prepared.
+        data = load_site_data(
+            *(settings.data, replace(settings, max_slices=1), model.method.degradation),
+            split_file=state.folder.split,
+            device=device,
+            progress=progress,
+        )
+        scored.append((model, score_calibrated(state.folder, model, data.held_out, device)))
     preferences.write(state.preferences)
     results = {}
     for model, scores in scored:

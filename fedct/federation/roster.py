@@ -156,9 +156,9 @@ def invite_site(
             address=invitation.address,
         )
         write_file(output, invitation.encode() + b"\n")
-    if target.is_loopback:
+    if target.is_loopback and address is None:
         log.info("This invitation works on this machine only. For another machine, add --address HOST:PORT.")
-    elif server.is_loopback:
+    elif server.is_loopback and not target.is_loopback:
         verb = "Restart" if is_locked(folder.path) else "Start"
         log.warning("The server's own address is %s. %s it with --address %s.", server, verb, target)
     return invitation

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,14 @@ import torch
 from numpy.typing import NDArray
 
 from fedct.config import Recipe, build_method, parse_settings
-from fedct.core.methods.method import Method
-from fedct.core.slices import PatchSampler
+from fedct.core.methods.method import Degradation, Method
+from fedct.core.slices import Sampler
 from fedct.core.training import Trainer
 from fedct.errors import FedctError, InputError
 from fedct.federation.envelope import Envelope
 from fedct.federation.messages import Delivery, Failure, HeldOutScores, Quality, Reply, Task, Training
 from fedct.federation.site_state import Completion, SiteSettings, SiteState
-from fedct.federation.weights import flatten, unflatten
+from fedct.federation.weights import base_digest, carried_state, flatten, unflatten
 from fedct.metrics.scores import Scores
 from fedct.progress import Progress, tracked
 from fedct.storage.atomic_write import write_file
@@ -33,17 +34,16 @@ class SiteWorker:
         state: SiteState,
         settings: SiteSettings,
         data: SiteData,
+        load_data: Callable[[Degradation], SiteData],
         device: torch.device,
         progress: Progress,
     ) -> None:
-        self._state, self._data = state, data
+        self._state, self._settings, self._data, self._load_data = state, settings, data, load_data
         self._device, self._progress = device, progress
         self._model: tuple[Any, Recipe, Method] | None = None
-        self._training: tuple[str, Trainer, PatchSampler] | None = None
+        self._training: tuple[str, Trainer, Sampler] | None = None
         self._awaited: set[str] | None = None  # the final models still to come, once the first has
-        self._shares_scores = settings.may_share(
-            len({one.patient for one in data.held_out}), "Held-out scores"
-        )
+        self._shares_scores = self._may_share()
         self.error: FedctError | None = None
         """Why the last task failed. The coordinator gets a code, and only the site's user gets this."""
 
@@ -79,16 +79,34 @@ class SiteWorker:
         return answer
 
     def _load(self, task: Task, envelope: Envelope) -> tuple[Recipe, Method]:
-        if self._model is None or self._model[0] != (task.study, task.recipe):
+        """A final model is built apart, because it may arrive while another method trains."""
+        key, carried = (
+            (task.study, task.recipe),
+            task.work.carried if isinstance(task.work, Training) else None,
+        )
+        if isinstance(task.work, Training) and self._model and self._model[0] == key:
+            _, recipe, method = self._model
+        else:
             recipe = parse_settings(Recipe, task.recipe, "The coordinator's recipe")
-            self._model = ((task.study, task.recipe), recipe, build_method(recipe.method, recipe.model))
-            self._training = None
-        _, recipe, method = self._model
+            method = build_method(recipe.method, recipe.model)
+            if isinstance(task.work, Training):
+                self._model, self._training = (key, recipe, method), None
         try:
-            method.load_learned_state(unflatten(envelope.values, method.learned_state()))
+            method.load_learned_state(
+                method.learned_state() | unflatten(envelope.values, carried_state(method, carried))
+            )
         except ValueError as error:
             raise InputError(f"The coordinator sent {error}. Check that both run the same fedct.") from None
         return recipe, method
+
+    def _data_for(self, method: Method) -> SiteData:
+        if self._data.degradation != method.degradation:
+            self._data = self._load_data(method.degradation)
+            self._shares_scores = self._may_share()
+        return self._data
+
+    def _may_share(self) -> bool:
+        return self._settings.may_share(len({one.patient for one in self._data.held_out}), "Held-out scores")
 
     def _train(self, work: Training, recipe: Recipe, method: Method) -> NDArray[np.float32]:
         stage = next((stage for stage in method.stages() if stage.name == work.stage), None)
@@ -96,15 +114,20 @@ class SiteWorker:
             raise InputError(
                 f"{method.name} has no stage {work.stage!r} here. Install the coordinator's fedct."
             )
+        if base_digest(method, stage) != work.base_sha256:
+            raise InputError(f"The frozen weights of {method.name} here differ from the coordinator's")
         if self._training is None or self._training[0] != stage.name:
+            log.info("Next, %s trains its stage %s.", method.name, stage)
             # Sites that shared a seed would all draw the same diffusion steps and doses.
             seed = int.from_bytes(
                 hashlib.sha256(f"{work.seed} {self._state.folder.name}".encode()).digest()[:7]
             )
             self._training = (
                 stage.name,
-                Trainer(method, stage, recipe.training, self._device, seed),
-                self._data.sampler(recipe.training, method.context_slices, self._device),
+                Trainer(
+                    method, stage, recipe.training.for_stage(stage.name, work.stage_steps), self._device, seed
+                ),
+                self._data_for(method).sampler(recipe.training, method.context_slices, self._device),
             )
         _, trainer, sampler = self._training
         steps = range(work.first_step, work.first_step + recipe.training.round_steps)
@@ -115,7 +138,7 @@ class SiteWorker:
         return flatten(stage.parameters())
 
     def _score(self, method: Method) -> HeldOutScores | None:
-        scores = score_model(method, self._data.held_out, self._device)
+        scores = score_model(method, self._data_for(method).held_out, self._device)
         if scores is None:
             return None
         log.info("Held-out PSNR: %.2f dB, input %.2f dB.", scores.restored.psnr, scores.input.psnr)

@@ -12,12 +12,19 @@ from fedct.federation.records import Fields, Record
 
 class MethodPlan(Fields):
     recipe: dict[str, Any]
-    stages: tuple[str, ...]
-    stage_rounds: int
+    stages: tuple[tuple[str, int], ...]  # in order, each with its rounds
 
     @property
     def rounds(self) -> int:
-        return len(self.stages) * self.stage_rounds
+        return sum(rounds for _, rounds in self.stages)
+
+    def place(self, rounds_done: int) -> tuple[int, int]:
+        """The index of the next round's stage, and the rounds that this stage has had."""
+        for index, (_, rounds) in enumerate(self.stages):
+            if rounds_done < rounds:
+                return index, rounds_done
+            rounds_done -= rounds
+        return len(self.stages), 0
 
 
 class Plan(Fields):
@@ -36,7 +43,7 @@ class Plan(Fields):
         values = {"methods": list(self.methods), "strategy": self.strategy, "seed": self.seed}
         for name, method in self.methods.items():
             recipe = {key: value for key, value in method.recipe.items() if key != "method"}
-            values[name] = {"rounds": method.stage_rounds, **recipe}
+            values[name] = {"rounds": method.rounds, **recipe}
         return dict(_dotted(values))
 
 

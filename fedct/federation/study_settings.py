@@ -27,7 +27,7 @@ class StudySettings:
 
     methods: tuple[str, ...] = METHOD_NAMES
     preset: str = DEFAULT_PRESET
-    rounds: int | None = None  # of each stage of each method
+    rounds: int | None = None  # of each method, but at least one for each of its stages
     recipes: dict[str, dict[str, Any]] = field(default_factory=dict)
     strategy: StrategySettings = field(default_factory=StrategySettings)
     seed: int = 0
@@ -66,8 +66,8 @@ class StudySettings:
                 recipe = replace(recipe, training=replace(recipe.training, steps=rounds * round_steps))
             except ValueError as error:
                 raise InputError(f"{source}: {error}. Lower rounds or round_steps.") from None
-            stages = tuple(stage.name for stage in build_method(name, recipe.model).stages())
-            methods[name] = MethodPlan(recipe=asdict(recipe), stages=stages, stage_rounds=rounds)
+            stages = recipe.training.divided(rounds, build_method(name, recipe.model).stages())
+            methods[name] = MethodPlan(recipe=asdict(recipe), stages=tuple(stages.items()))
         return Plan(methods=methods, strategy=asdict(self.strategy), seed=self.seed)
 
 

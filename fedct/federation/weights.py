@@ -1,11 +1,14 @@
 """Named tensors as one flat array. Both sides know the model, so no layout needs to travel."""
 
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from fedct.core.methods.method import Method, Stage
 
 
 def flatten(tensors: Mapping[str, Tensor]) -> NDArray[np.float32]:
@@ -22,3 +25,21 @@ def unflatten(values: NDArray[np.float32] | None, like: Mapping[str, Tensor]) ->
         raise ValueError("weights that are not finite")
     parts = torch.tensor(values).split(sizes)
     return {name: part.view(like[name].shape) for name, part in zip(names, parts, strict=True)}
+
+
+def carried_state(method: Method, stages: Collection[str] | None) -> dict[str, Tensor]:
+    """The weights of these stages or, for None, the whole model."""
+    state = method.learned_state()
+    if stages is None:
+        return state
+    return {
+        name: state[name] for stage in method.stages() if stage.name in stages for name in stage.parameters()
+    }
+
+
+def base_digest(method: Method, stage: Stage) -> str:
+    """Updates add up only if every site froze the same weights."""
+    state, trained, digest = method.learned_state(), stage.parameters(), hashlib.sha256()
+    for name in sorted(state.keys() - trained.keys()):
+        digest.update(flatten({name: state[name]}).data)
+    return digest.hexdigest()

@@ -1,30 +1,21 @@
-"""Calibrate a site's models on one low-dose and one normal-dose slice."""
+"""Calibrate a site's models on one degraded and one normal slice."""
 
-import logging
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
-from fedct.core.calibration import CalibrationObjective, fidelity, fit_blend, texture
 from fedct.core.hardware import choose_device
 from fedct.core.inference import Restorer
-from fedct.core.pairing import same_anatomy, slice_noise_hu
-from fedct.core.perceptual import Perceptual
-from fedct.core.volume import context_indices
-from fedct.dicom.read_series import Series, slice_in_series
+from fedct.core.pairing import slice_noise_hu
 from fedct.errors import InputError
 from fedct.storage.atomic_write import require_unused, write_file
 from fedct.storage.calibration_file import Calibration, save_calibration
-from fedct.storage.vgg_weights import DEFAULT_VGG, load_vgg
+from fedct.storage.home import SiteFolder
+from fedct.storage.model_file import Model
+from fedct.storage.vgg_weights import DEFAULT_VGG
+from fedct.workflows.fit_slice import OBJECTIVES, CalibrationSlices, Fitted, fit_alignment, fit_weights
 from fedct.workflows.holdings import choose_models, choose_site
 from fedct.workflows.picture import picture
-
-log = logging.getLogger(__name__)
-
-OBJECTIVES = ("fidelity", "texture", "perceptual")
 
 
 @dataclass(frozen=True)
@@ -33,6 +24,7 @@ class Calibrated:
     path: Path
     picture: Path
     noise_hu: dict[str, float | None]  # in flat tissue: input, uncalibrated, calibrated, normal_dose
+    notes: tuple[str, ...]
 
 
 def calibrate(
@@ -57,48 +49,44 @@ def calibrate(
     if output is not None:
         _check_output(Path(output), len(models))
 
-    (low, index), (normal, normal_index) = slice_in_series(Path(low_dose)), slice_in_series(Path(normal_dose))
-    low_hu, normal_hu = torch.from_numpy(low.read(index)), torch.from_numpy(normal.read(normal_index))
-    paired = _is_pair(low, low_hu, normal, normal_hu, unpaired)
-    objective = objective or ("fidelity" if paired else "texture")
-    if objective == "fidelity" and not paired:
-        raise InputError(
-            "The fidelity objective compares pixels, but these slices are not a pair. "
-            "Give the same slice at both doses, or choose --objective texture or perceptual."
-        )
-    loss = _objective(objective, vgg or DEFAULT_VGG, chosen_device)
+    slices = CalibrationSlices.read(Path(low_dose), Path(normal_dose))
+    if objective and all(one.method.degradation == "cone_beam" for one in models):
+        raise InputError(f"{models[0].method.name} is aligned by its error in HU. Leave --objective out.")
+    if slices.low.protocol.cone_beam and len(models) > 1:
+        models = [one for one in models if one.method.degradation == "cone_beam"]
 
-    results = []
+    # All are fitted before any is saved, so that an error leaves nothing behind.
+    fits = []
     for one in models:
-        schedule = one.method.schedule(steps)
-        context = low.volume(context_indices(low.adjoins, index, one.method.context_slices))
-        restorer = Restorer(one.method, chosen_device)
-        candidates_hu = restorer.candidates(torch.from_numpy(context.hu)[None], schedule)[0].cpu()
-        fit = fit_blend(candidates_hu, normal_hu, schedule, loss)
+        restorer, schedule = Restorer(one.method, chosen_device), one.method.schedule(steps)
+        if one.method.degradation == "cone_beam":
+            fits.append(fit_alignment(slices, restorer, schedule, unpaired, insist=len(models) == 1))
+        else:
+            fits.append(fit_weights(slices, restorer, schedule, unpaired, objective, vgg or DEFAULT_VGG))
+    return [_save(one, fitted, slices, folder, output) for one, fitted in zip(models, fits, strict=True)]
 
-        now = datetime.now(UTC)
-        calibration = Calibration(
-            *(one.method.name, one.id, low.protocol, fit.blend, objective, paired, fit.kept),
-            *(fit.loss_before, fit.loss_after, tuple(sorted({low.patient, normal.patient}))),
-            now.isoformat(timespec="microseconds"),
-        )
-        images_hu = {
-            "input": low_hu,
-            "uncalibrated": candidates_hu[-1],
-            "calibrated": fit.blend.mix(candidates_hu),
-        }
-        noise_hu = {name: slice_noise_hu(hu, candidates_hu[-1]) for name, hu in images_hu.items()}
-        noise_hu["normal_dose"] = slice_noise_hu(normal_hu, candidates_hu[-1] if paired else None)
-        panels = {
-            _caption(name, noise_hu[name]): hu.numpy()
-            for name, hu in (images_hu | {"normal_dose": normal_hu}).items()
-        }
 
-        path = Path(output or folder.calibrations / f"{one.method.name}-{now:%Y%m%d-%H%M%S-%f}.json")
-        write_file(path.with_suffix(".png"), picture([panels]))
-        save_calibration(path, calibration)
-        results.append(Calibrated(calibration, path, path.with_suffix(".png"), noise_hu))
-    return results
+def _save(
+    model: Model, fitted: Fitted, slices: CalibrationSlices, site: SiteFolder, output: Path | str | None
+) -> Calibrated:
+    now, fit, name = datetime.now(UTC), fitted.fit, model.method.name
+    calibration = Calibration(
+        *(name, model.id, slices.low.protocol, fit.blend, fitted.objective, fitted.paired, fit.kept),
+        *(fit.loss_before, fit.loss_after, tuple(sorted({slices.low.patient, slices.normal.patient}))),
+        now.isoformat(timespec="microseconds"),
+    )
+    images_hu = {"input": slices.low_hu, "uncalibrated": fitted.before_hu, "calibrated": fitted.after_hu}
+    noise_hu = {key: slice_noise_hu(hu, fitted.before_hu) for key, hu in images_hu.items()}
+    noise_hu["normal_dose"] = slice_noise_hu(fitted.normal_hu, fitted.before_hu if fitted.paired else None)
+    panels = {
+        _caption(key, noise_hu[key]): hu.numpy()
+        for key, hu in (images_hu | {"normal_dose": fitted.normal_hu}).items()
+    }
+
+    path = Path(output or site.calibrations / f"{name}-{now:%Y%m%d-%H%M%S-%f}.json")
+    write_file(path.with_suffix(".png"), picture([panels]))
+    save_calibration(path, calibration)
+    return Calibrated(calibration, path, path.with_suffix(".png"), noise_hu, fit.notes)
 
 
 def _check_output(output: Path, models: int) -> None:
@@ -108,43 +96,6 @@ def _check_output(output: Path, models: int) -> None:
     if output.suffix.lower() == ".png":
         raise InputError(f"{output} is the name that the picture gets. Name a .json file.")
     require_unused(output.with_suffix(".png"))
-
-
-def _is_pair(low: Series, low_hu: Tensor, normal: Series, normal_hu: Tensor, unpaired: bool) -> bool:
-    """Check the two slices against each other, and against what the user said of them."""
-    for series in (low, normal):
-        if series.denoised:
-            raise InputError(f"fedct has denoised the slice in {series.paths[0].parent}. Give the original.")
-    if low.shape != normal.shape and not unpaired:
-        raise InputError(
-            f"The low-dose slice has {low.shape} pixels and the normal-dose one {normal.shape}, so they are no "
-            "pair. Check the files, or add --unpaired."
-        )
-    if low.shape == normal.shape and torch.equal(low_hu.nan_to_num(), normal_hu.nan_to_num()):
-        raise InputError(
-            "--ldct and --ndct hold the same image. Give one low-dose and one normal-dose slice."
-        )
-    alike = same_anatomy(low_hu, normal_hu, low.spacing_mm[0])
-    low_noise_hu, normal_noise_hu = slice_noise_hu(low_hu), slice_noise_hu(normal_hu)
-    # Between different patients, noise varies by more than between two doses of one.
-    if low_noise_hu and normal_noise_hu and normal_noise_hu > (1.05 if alike else 1.25) * low_noise_hu:
-        raise InputError(
-            f"The low-dose slice has {low_noise_hu:.0f} HU of noise and the normal-dose one {normal_noise_hu:.0f}. "
-            "Swap --ldct and --ndct, or choose a normal-dose slice with the same kernel and thickness."
-        )
-    if alike and unpaired:
-        log.info("The slices look like a pair, and are treated as unpaired as you asked.")
-    elif not alike and not unpaired:
-        log.warning("The slices show different anatomy, so they are treated as unpaired.")
-    if low.protocol.kernel != normal.protocol.kernel:
-        log.warning("The slices' kernels differ: %r and %r.", low.protocol.kernel, normal.protocol.kernel)
-    return alike and not unpaired
-
-
-def _objective(name: str, vgg: str, device: torch.device) -> CalibrationObjective:
-    if name == "perceptual":
-        return Perceptual(load_vgg(vgg), device)
-    return fidelity if name == "fidelity" else texture
 
 
 def _caption(name: str, noise_hu: float | None) -> str:

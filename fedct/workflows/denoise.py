@@ -14,7 +14,13 @@ from fedct.dicom.read_series import Series
 from fedct.dicom.write_series import Derivation
 from fedct.errors import InputError
 from fedct.progress import Progress, silent, tracked
-from fedct.storage.calibration_file import Calibration, load_calibration, matching_calibration
+from fedct.storage.calibration_file import (
+    Calibration,
+    load_calibration,
+    matching_calibration,
+    site_calibrations,
+)
+from fedct.storage.home import SiteFolder
 from fedct.storage.model_file import Model
 from fedct.workflows.derived_series import Images, check_output, series_in, write_outputs
 from fedct.workflows.holdings import calibrations_of, choose_models, choose_site
@@ -64,17 +70,7 @@ def denoise(
     if calibration is not None and not calibrated:
         raise InputError("--calibration and --uncalibrated contradict each other. Give one of them.")
     forced = None if calibration is None else (Path(calibration), load_calibration(Path(calibration)))
-    if method is None and model is None:
-        method = forced[1].method if forced else DEFAULT_METHOD
     folder = choose_site(site, model)
-    (chosen,) = choose_models(folder, model, method)
-    schedule = chosen.method.schedule(steps)
-    if forced:
-        _require_fit(forced, chosen, steps)
-    stored = calibrations_of(chosen, folder) if calibrated and not forced else []
-    stored = [entry for entry in stored if steps is None or entry[1].blend.schedule == schedule]
-    restorer = Restorer(chosen.method, choose_device(device), precision)
-
     found = series_in(images, progress)
     series = [one for one in found.series if not one.denoised]
     if not series:
@@ -84,12 +80,24 @@ def denoise(
     done = [(one.paths[0].parent, "fedct has already denoised it") for one in found.series if one.denoised]
     for entry in done:
         log.warning("Skipped %s: %s.", *entry)
+    if method is None and model is None:
+        method = forced[1].method if forced else _calibrated_method(folder, series if calibrated else [])
+    (chosen,) = choose_models(folder, model, method)
+    schedule = chosen.method.schedule(steps)
+    if forced:
+        _require_fit(forced, chosen, steps)
+    stored = calibrations_of(chosen, folder) if calibrated and not forced else []
+    stored = [entry for entry in stored if steps is None or entry[1].blend.schedule == schedule]
+    restorer = Restorer(chosen.method, choose_device(device), precision)
+
     log.info("Denoising with %s, model %s.", chosen.method.name, chosen.id)
     used: list[_Stored | None] = []
 
     def derive(one: Series) -> tuple[Iterable[Hu], Derivation]:
         used.append(entry := _pick(forced, stored, one.protocol))
-        blend = entry[1].blend if entry else Blend.uncalibrated(schedule)
+        blend = entry[1].blend if entry else Blend(schedule)
+        if one.protocol.cone_beam and chosen.method.degradation != "cone_beam":
+            log.warning("%s is a cone-beam scan, for which --method diffuce is made.", one.paths[0].parent)
         weights = "/".join(f"{weight:.3f}" for weight in blend.weights)
         state = (
             f"calibrated for {entry[1].objective} ({weights})" if entry and entry[1].kept else "uncalibrated"
@@ -108,6 +116,21 @@ def denoise(
     return Denoised(
         chosen.method.name, chosen.id, precision_name(restorer.precision), written, [*found.skipped, *done]
     )
+
+
+def _calibrated_method(site: SiteFolder, series: list[Series]) -> str:
+    """The method that was calibrated for these series. Where several or none were, the default."""
+    stored, held = site_calibrations(site), [path.stem for path in site.models()]
+    chosen = set()
+    for one in series:
+        names = {entry.method for _, entry in stored if entry.protocol.matches(one.protocol)} & set(held)
+        chosen.add(names.pop() if len(names) == 1 else DEFAULT_METHOD)
+    if len(chosen) > 1:
+        raise InputError(
+            f"The input holds series for {' and '.join(sorted(chosen))}, by their calibrations. "
+            "Denoise them apart, or choose one with --method."
+        )
+    return chosen.pop() if chosen else DEFAULT_METHOD
 
 
 def _require_fit(forced: _Stored, model: Model, steps: int | None) -> None:

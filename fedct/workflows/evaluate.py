@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
+from fedct.core.hounsfield import BODY_HU
+from fedct.core.volume import Hu
 from fedct.dicom.pair_series import matching_slices
 from fedct.dicom.read_series import Series, find_series
 from fedct.errors import InputError
@@ -34,10 +38,13 @@ def evaluate(
     reference: Path,
     window_hu: tuple[float, float] = DEFAULT_WINDOW_HU,
     progress: Progress = silent,
+    *,
+    body: bool = False,
 ) -> Evaluation:
     """Score DICOM files or folders, matched by patient and position. Two slices are in memory at a time.
 
     Each slice needs exactly one partner, except that a single file picks its own from a folder.
+    With `body`, only pixels count that lie in the reference's body and in the image's field of view.
     """
     check_window(window_hu)
     scored, references = find_series(images, progress).series, find_series(reference, progress).series
@@ -46,11 +53,22 @@ def evaluate(
         _require_all_used(references, pairs, images)
     by_patient = defaultdict(list)
     for image, partner in tracked(pairs, "Scoring", len(pairs), progress):
-        scores = score_slice(image.series.read(image.number), partner.series.read(partner.number), window_hu)
+        image_hu, reference_hu = image.series.read(image.number), partner.series.read(partner.number)
+        scores = score_slice(image_hu, in_body(reference_hu, image_hu) if body else reference_hu, window_hu)
         by_patient[image.series.patient].append(scores)
     return Evaluation(
         mean_scores(map(mean_scores, by_patient.values())), window_hu, len(by_patient), len(pairs)
     )
+
+
+def in_body(reference_hu: Hu, image_hu: Hu) -> Hu:
+    """The reference, as padding outside its body and outside the image's field of view."""
+    import torch  # plain scores do without its slow import
+
+    from fedct.core.imaging import field_of_view
+
+    inside = field_of_view(torch.from_numpy(image_hu)).numpy() & (reference_hu > BODY_HU)
+    return np.where(inside, reference_hu, np.nan)
 
 
 def _pair(scored: list[Series], references: list[Series]) -> list[tuple[_Slice, _Slice]]:

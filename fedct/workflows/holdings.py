@@ -25,7 +25,7 @@ def choose_models(site: SiteFolder, model: Path | str | None, method: str | None
         if not paths:
             raise InputError(
                 f"Site {site.name} holds no {f'{method} ' if method else ''}model yet. "
-                "Let 'fedct client join' finish, or name a model file with --model."
+                "Let 'fedct client join' finish, choose another --method, or name a model file with --model."
             )
         return [load_model(path) for path in paths]
     loaded = load_model(Path(model))

@@ -1,4 +1,4 @@
-"""Inspect model files, and import the CoreDiff authors' checkpoints."""
+"""Inspect model files, import the CoreDiff authors' checkpoints, and export DiffuCE's adapters."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -9,7 +9,7 @@ import torch
 
 from fedct.core.methods.corediff.checkpoint import from_authors_state
 from fedct.errors import InputError
-from fedct.storage.atomic_write import require_unused
+from fedct.storage.atomic_write import new_folder, require_unused
 from fedct.storage.model_file import load_model, save_model
 
 
@@ -48,3 +48,16 @@ def import_model(checkpoint: Path | str, output: Path | str) -> ModelInfo:
         raise InputError(f"Cannot import {checkpoint}: {error}. {expected}") from None
     save_model(Path(output), method, {"preset": "paper", "imported": True})
     return model_info(output)
+
+
+def export_adapters(path: Path | str, output: Path | str) -> list[Path]:
+    """Write a DiffuCE model's adapters for peft, and its ControlNets and own backbone for diffusers."""
+    require_unused(Path(output), folder=True)
+    method = load_model(Path(path)).method
+    from fedct.core.methods.diffuce.export import DiffuCE, export_parts
+
+    if not isinstance(method, DiffuCE):
+        raise InputError(f"{path} is a {method.name} model, which has no adapters.")
+    with new_folder(Path(output)) as draft:
+        export_parts(method, draft)
+    return sorted(Path(output).iterdir())

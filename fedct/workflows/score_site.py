@@ -16,7 +16,7 @@ from fedct.storage.calibration_file import matching_calibration
 from fedct.storage.home import SiteFolder
 from fedct.storage.model_file import Model
 from fedct.workflows.holdings import calibrations_of
-from fedct.workflows.site_data import HeldOut
+from fedct.workflows.prepare_series import HeldOut
 
 log = logging.getLogger(__name__)
 

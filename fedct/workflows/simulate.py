@@ -1,4 +1,4 @@
-"""Make low-dose series from routine ones."""
+"""Make low-dose and cone-beam series from routine ones."""
 
 import logging
 import zlib
@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from fedct.core.hardware import choose_device
+from fedct.core.physics.cone_beam import ConeBeam, pseudo_cbct
 from fedct.core.physics.low_dose import LOWEST_DOSE, Scanner, fit_scanner, missing_noise, with_noise
 from fedct.core.volume import Hu, spread_runs
 from fedct.dicom.read_series import Series
@@ -31,14 +32,20 @@ class Simulated:
 def simulate(
     images: Images,
     output: Path | str,
-    dose_fraction: float,
+    dose_fraction: float | None = None,
     *,
+    cbct: bool = False,
     seed: int = 0,
     device: str = "auto",
     progress: Progress = silent,
 ) -> list[Simulated]:
-    """Write every CT series in `images` as it would look at this fraction of its dose."""
-    if not LOWEST_DOSE <= dose_fraction <= 1:
+    """Write every CT series in `images` as it would look at this fraction of its dose, or as a cone-beam scan.
+
+    For a cone-beam scan the seed picks the scanner, so all series of one seed share their kind of errors.
+    """
+    if cbct == (dose_fraction is not None):
+        raise InputError("Give either --dose, such as --dose 0.25, or --cbct.")
+    if dose_fraction is not None and not LOWEST_DOSE <= dose_fraction <= 1:
         raise InputError(
             f"The dose is {dose_fraction:g}, but must be a fraction from {LOWEST_DOSE} to 1: a quarter is 0.25."
         )
@@ -46,6 +53,12 @@ def simulate(
     series, chosen_device = series_in(images, progress).series, choose_device(device)
 
     def derive(one: Series) -> tuple[Iterable[Hu], Derivation]:
+        if dose_fraction is None:
+            text = f"Cone-beam errors added by fedct, seed {seed}"
+            slices_hu = as_cone_beam(one, range(len(one)), seed, chosen_device)
+            return tracked(slices_hu, "Simulating", len(one), progress), Derivation(
+                "simulated CBCT", text, cone_beam=True
+            )
         scanner, rng = scanner_of(one, seed, chosen_device)
         slices_hu = _at_low_dose(one, scanner, dose_fraction, rng)
         label = f"simulated {100 * dose_fraction:.3g}% dose"
@@ -67,6 +80,15 @@ def scanner_of(series: Series, seed: int, device: torch.device) -> tuple[Scanner
             scanner.photons,
         )
     return scanner, torch.Generator(device).manual_seed(zlib.crc32(sample.hu.tobytes() + str(seed).encode()))
+
+
+def as_cone_beam(series: Series, indices: Iterable[int], seed: int, device: torch.device) -> Iterator[Hu]:
+    """Some slices of a series on the cone-beam scanner that this seed picks."""
+    scanner = ConeBeam.draw(1, torch.Generator(device).manual_seed(zlib.crc32(str(seed).encode())))
+    for index in indices:
+        hu = series.read(index)
+        rng = torch.Generator(device).manual_seed(zlib.crc32(hu.tobytes() + str(seed).encode()))
+        yield pseudo_cbct(torch.from_numpy(hu).to(device), series.spacing_mm[0], scanner, rng).cpu().numpy()
 
 
 def _at_low_dose(

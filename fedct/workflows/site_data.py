@@ -7,30 +7,31 @@ from pathlib import Path
 
 import torch
 
+from fedct.core.cone_beam_slices import SliceSampler
 from fedct.core.hardware import CPU
 from fedct.core.limits import require_within
-from fedct.core.physics.low_dose import LOWEST_DOSE, floor_of, missing_noise, with_noise
-from fedct.core.protocol import Protocol
-from fedct.core.slices import Augmentation, PatchSampler, TrainingSeries
+from fedct.core.methods.method import Degradation
+from fedct.core.physics.low_dose import LOWEST_DOSE
+from fedct.core.slices import Augmentation, PatchSampler, Sampler, TrainingSeries
 from fedct.core.training import TrainingSettings
-from fedct.core.volume import Hu, Volume, spread_runs
+from fedct.core.volume import spread_runs
 from fedct.dicom.read_series import find_series
 from fedct.errors import InputError
 from fedct.progress import Progress, silent, tracked
 from fedct.workflows.find_pairs import Source, find_sources
-from fedct.workflows.simulate import scanner_of
+from fedct.workflows.prepare_series import ConeBeamSeries, HeldOut, LowDoseSeries
 from fedct.workflows.split import split_patients
 
 log = logging.getLogger(__name__)
 
 _TRAINING_RUN = 8  # slices
-_SCORING_RUN = 5  # a scored slice with two neighbours on each side
 _MOST_SCORED_PER_SERIES = 6
 
 
 @dataclass(frozen=True)
 class DataSettings:
     dose_fraction: float = 0.25  # simulated for series that have no low-dose twin
+    cbct_seed: int = 0  # picks the simulated cone-beam scanner on which held-out patients are scored
     held_out_share: float = 0.2  # of the patients
     max_slices: int = 2000  # held in memory for training: 1 MB each at 512 x 512
     scored_slices: int = 48  # in all, but at least one and at most six for each held-out series
@@ -42,32 +43,26 @@ class DataSettings:
 
 
 @dataclass(frozen=True)
-class HeldOut:
-    """Some slices of a series that never trains, with their neighbours."""
-
-    patient: str
-    protocol: Protocol  # of the low-dose slices
-    degraded: Volume
-    reference_hu: Hu
-    scored: tuple[int, ...]  # indices into both
-
-
-@dataclass(frozen=True)
 class SiteData:
     training: list[TrainingSeries]
     training_patients: int
     held_out: list[HeldOut]
+    degradation: Degradation
 
     @property
     def training_slices(self) -> int:
         return sum(len(one.adjoins) for one in self.training)
 
-    def sampler(self, training: TrainingSettings, context_slices: int, device: torch.device) -> PatchSampler:
+    def sampler(self, training: TrainingSettings, context_slices: int, device: torch.device) -> Sampler:
+        if self.degradation == "cone_beam":
+            return SliceSampler(self.training, training.patch_px, device)
         augmentation = Augmentation(training.other_dose_share, training.other_kernel_share)
         return PatchSampler(self.training, training.patch_px, context_slices, augmentation, device)
 
 
-def index_site(folder: Path, progress: Progress = silent) -> dict[str, list[Source]]:
+def index_site(
+    folder: Path, progress: Progress = silent, degradation: Degradation = "low_dose"
+) -> dict[str, list[Source]]:
     """Each patient's usable series, paired where they can be."""
     by_patient = defaultdict(list)
     for series in find_series(folder, progress).series:
@@ -78,19 +73,28 @@ def index_site(folder: Path, progress: Progress = silent) -> dict[str, list[Sour
     if not by_patient:
         raise InputError(f"{folder} holds only series that fedct has denoised. Name the original scans.")
     patients = tracked(by_patient.items(), "Looking for pairs", len(by_patient), progress)
-    return {patient: find_sources(series) for patient, series in patients}
+    sources = {patient: found for patient, series in patients if (found := find_sources(series, degradation))}
+    if not sources:
+        raise InputError(
+            f"{folder} holds only cone-beam scans. Training needs CT scans too, as the reference."
+        )
+    return sources
 
 
 def load_site_data(
     folder: Path,
     settings: DataSettings,
+    degradation: Degradation = "low_dose",
     *,
     split_file: Path | None = None,
     device: torch.device = CPU,
     progress: Progress = silent,
 ) -> SiteData:
-    """Read, pair and split a site's scans, and simulate the low dose of those that have no twin."""
-    sources = index_site(folder, progress)
+    """Read, pair and split a site's scans, and simulate the degradation of those that have no twin."""
+    prepare: ConeBeamSeries | LowDoseSeries = LowDoseSeries(settings.dose_fraction, device)
+    if degradation == "cone_beam":
+        prepare = ConeBeamSeries(settings.cbct_seed, device)
+    sources = index_site(folder, progress, degradation)
     split = split_patients(sources, settings.held_out_share, split_file)
     to_train, to_score = (
         [one for p in side for one in sources[p]] for side in (split.training, split.held_out)
@@ -104,12 +108,12 @@ def load_site_data(
         count, patient = len(source.indices), source.normal.patient
         try:
             if patient in split.held_out:
-                held_out.append(_hold_out(source, scored, settings, device))
+                held_out.append(prepare.for_scoring(source, scored))
             else:
                 kept = max(1, round(share * count))
                 length = min(kept, _TRAINING_RUN)
                 chosen = spread_runs(count, kept // length if share < 1 else count, length)
-                training.append(_prepare(source, chosen, settings, device))
+                training.append(prepare.for_training(source, chosen))
                 trained.add(patient)
         except InputError as error:
             log.warning("Left out a series. %s", error)
@@ -118,48 +122,12 @@ def load_site_data(
             f"None of the series in {folder} that would train could be read. See the reasons above."
         )
 
-    data = SiteData(training, len(trained), held_out)
+    data = SiteData(training, len(trained), held_out, degradation)
     pairs = sum(not one.simulated for one in training)
     log.info(
-        "Training patients: %d, with %d of their %d slices (real pairs: %d series; simulated at %.3g%% dose: %d). "
+        "Training patients: %d, with %d of their %d slices (real pairs: %d series; simulated %s: %d). "
         "Held-out patients: %d.",
         *(len(trained), data.training_slices, available, pairs),
-        *(100 * settings.dose_fraction, len(training) - pairs, len({one.patient for one in held_out})),
+        *(prepare, len(training) - pairs, len({one.patient for one in held_out})),
     )
     return data
-
-
-def _prepare(
-    source: Source,
-    chosen: list[int],
-    settings: DataSettings,
-    device: torch.device,
-    dtype: torch.dtype = torch.float16,
-) -> TrainingSeries:
-    normal = source.normal.volume([source.indices[index] for index in chosen])
-    reference_hu = torch.from_numpy(normal.hu)
-    if source.low is None:
-        scanner, rng = scanner_of(source.normal, 0, device)
-        noises_hu = missing_noise(reference_hu, normal.adjoins, scanner, settings.dose_fraction, rng)
-        noise_hu, floor_hu = torch.stack([noise.cpu() for noise in noises_hu]), scanner.floor_hu
-    else:
-        low_hu = torch.from_numpy(source.low.volume([source.low_indices[index] for index in chosen]).hu)
-        reference_hu = reference_hu.masked_fill(low_hu.isnan(), torch.nan)
-        noise_hu, floor_hu = (low_hu - reference_hu).nan_to_num(0), floor_of(low_hu)
-    limit_hu = torch.finfo(torch.float16).max
-    reference_hu, noise_hu = (hu.clamp(-limit_hu, limit_hu).to(dtype) for hu in (reference_hu, noise_hu))
-    dose_fraction = source.dose_fraction or settings.dose_fraction
-    return TrainingSeries(reference_hu, noise_hu, normal.adjoins, dose_fraction, floor_hu, source.low is None)
-
-
-def _hold_out(source: Source, scored: int, settings: DataSettings, device: torch.device) -> HeldOut:
-    chosen = spread_runs(len(source.indices), scored, _SCORING_RUN)
-    one = _prepare(source, chosen, settings, device, torch.float32)
-    degraded_hu = with_noise(one.reference_hu, one.noise_hu, one.floor_hu).numpy()
-    return HeldOut(
-        source.normal.patient,
-        source.low.protocol if source.low else source.normal.protocol.at_dose(settings.dose_fraction),
-        Volume(degraded_hu, source.normal.spacing_mm, one.adjoins),
-        one.reference_hu.numpy(),
-        tuple(spread_runs(len(chosen), scored, 1)),
-    )

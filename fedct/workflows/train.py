@@ -1,5 +1,6 @@
 """Train at one site, without a server."""
 
+import logging
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -19,6 +20,8 @@ from fedct.storage.atomic_write import require_unused
 from fedct.storage.model_file import load_model, save_model
 from fedct.workflows.score_site import SiteScores, score_model
 from fedct.workflows.site_data import DataSettings, SiteData, load_site_data
+
+log = logging.getLogger(__name__)
 
 _AVERAGE_EVERY_STEPS = 10
 
@@ -78,10 +81,12 @@ def train(
     )
     model = start.method if start else build_method(recipe.method, recipe.model, settings.seed % 2**63)
     chosen_device = choose_device(device)
-    site = load_site_data(Path(data), data_settings, device=chosen_device, progress=progress)
+    site = load_site_data(
+        Path(data), data_settings, model.degradation, device=chosen_device, progress=progress
+    )
 
     began_s = time.monotonic()
-    train_stages(model, site, recipe.training, chosen_device, settings.seed, progress)
+    train_stages(model, site, recipe.training, chosen_device, settings.seed, progress, fresh=start is None)
     training_s = time.monotonic() - began_s
     provenance = {
         "preset": recipe.preset,
@@ -104,17 +109,21 @@ def train_stages(
     device: torch.device,
     seed: int = 0,
     progress: Progress = silent,
+    fresh: bool = True,
 ) -> None:
     """Train each stage in turn, and leave its averaged weights in the method."""
     sampler = site.sampler(settings, method.context_slices, device)
+    stage_steps = settings.divided(settings.steps, method.stages())
     for stage in method.stages():
-        trainer, average = (
-            Trainer(method, stage, settings, device, seed),
-            WeightAverage(settings.average_steps),
-        )
-        losses = trainer.run(sampler, range(settings.steps))
-        for done, _ in enumerate(tracked(losses, f"Training the {stage.name}", settings.steps, progress), 1):
-            if done % _AVERAGE_EVERY_STEPS == 0 or done == settings.steps:
+        log.info("Training the stage %s.", stage)
+        if stage.begin and fresh:
+            stage.begin()
+        steps, average = stage_steps[stage.name], WeightAverage(settings.average_steps)
+        trainer = Trainer(method, stage, settings.for_stage(stage.name, steps), device, seed)
+        for done, _ in enumerate(
+            tracked(trainer.run(sampler, range(steps)), f"Training the {stage.name}", steps, progress), 1
+        ):
+            if done % _AVERAGE_EVERY_STEPS == 0 or done == steps:
                 average.update(stage.parameters(), done - average.steps)
         method.load_state_dict(average.weights, strict=False)
 

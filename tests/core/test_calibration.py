@@ -27,7 +27,7 @@ def test_a_fit_that_helps_only_the_fitted_pixels_is_dropped():
     candidates, index = torch.stack([30 * noise(0), noise(1)]), torch.arange(256) // 64
     reference = torch.where((index[:, None] + index) % 2 == 0, candidates[0], candidates[1])
     fit = fit_blend(candidates, reference, (9,), fidelity)
-    assert not fit.kept and fit.blend == Blend.uncalibrated((9,)) and fit.loss_after > fit.loss_before
+    assert not fit.kept and fit.blend == Blend((9,)) and fit.loss_after > fit.loss_before
 
 
 def test_texture_matches_the_noise_of_an_unrelated_slice():

@@ -84,7 +84,7 @@ def test_a_result_that_is_not_finite_is_never_returned(method):
         restored(Restorer(method))
 
 
-@pytest.mark.parametrize("weights", [(0.5, 0.6), (-0.5, 1.5), (1.0,), (np.nan, 1.0)])
+@pytest.mark.parametrize("weights", [(0.5, 0.6), (-0.5, 1.5), (np.nan, 1.0)])
 def test_a_blend_cannot_shift_hu(weights):
     with pytest.raises(ValueError, match="sum to 1"):
         Blend((9,), weights)

@@ -21,7 +21,7 @@ from tests.federation.machines import Machine, ScriptedSite, content_of, free_ad
 def server(tmp_path_factory, with_empty_store):
     with Machine(tmp_path_factory.mktemp("enrolment") / "server") as server:
         with_empty_store(server.home)
-        words = ("--preset", "tiny", "--min-sites", 99, "--address", free_address())
+        words = ("--preset", "tiny", "--method", "corediff", "--min-sites", 99, "--address", free_address())
         process = server.start("server", "start", *words)
         wait_for(lambda: "Listening" in server.log or process.poll())
         yield server

@@ -3,12 +3,27 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
 from fedct.core.slices import SlicePairs
+
+Degradation = Literal["low_dose", "cone_beam"]
+Alignment = dict[str, tuple[float, ...]]
+"""A site's own adjustments to a model. Only its method knows what they mean."""
+Restore = Callable[[Tensor, Alignment], Tensor]
+"""From a lone (H, W) slice to its candidates, exactly as denoising will compute them."""
+
+
+@dataclass(frozen=True)
+class Aligned:
+    alignment: Alignment  # empty if nothing helped
+    weights: tuple[float, ...]  # of the candidates
+    loss_before: float  # in HU, on what was not fitted
+    loss_after: float
+    notes: tuple[str, ...]  # what was kept, for the user
 
 
 @dataclass(frozen=True)
@@ -26,6 +41,12 @@ class Stage:
 
     name: str
     objectives: tuple[Objective, ...]
+    adapters: bool = False  # it trains adapters alone, whose plain mean is the mean of the merged weights
+    begin: Callable[[], None] | None = None  # starts its tensors from what earlier stages learnt
+
+    def __str__(self) -> str:
+        count = sum(value.numel() for value in self.parameters().values())
+        return f"{self.name} ({count:,} {'adapter' if self.adapters else 'dense'} weights, {4 * count / 1e6:.3g} MB)"
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """What this stage changes, and so what a federated round exchanges."""
@@ -37,6 +58,7 @@ class Method(nn.Module, ABC):
 
     name: ClassVar[str]
     settings_type: ClassVar[type]
+    degradation: ClassVar[Degradation] = "low_dose"  # what it undoes, and so what it trains on
 
     settings: Any  # a frozen dataclass that describes the model fully
     context_slices: int  # neighbours needed on each side
@@ -56,11 +78,19 @@ class Method(nn.Module, ABC):
         """The time steps that sampling visits: this many, or the model's default."""
 
     @abstractmethod
-    def candidates(self, degraded_hu: Tensor, schedule: tuple[int, ...]) -> Tensor:
-        """Map (B, 2 * context_slices + 1, H, W) to estimates (B, 1 + len(schedule), H, W) of the middle slice.
+    def candidates(
+        self, degraded_hu: Tensor, schedule: tuple[int, ...], alignment: Alignment | None = None
+    ) -> Tensor:
+        """Map (B, 2 * context_slices + 1, H, W) to estimates (B, K, H, W) of the middle slice.
 
         The first is the input itself and the last is the default result. Calibration blends them.
         """
+
+    def align(
+        self, degraded_hu: Tensor, reference_hu: Tensor, paired: bool, pixel_mm: float, restore: Restore
+    ) -> Aligned:
+        """Fit an alignment on one (H, W) slice. A method for cone-beam scans must offer this."""
+        raise NotImplementedError
 
     def learned_state(self) -> dict[str, Tensor]:
         """What a model file holds: everything by default, never a frozen pretrained backbone."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from fedct.errors import InputError
+from fedct.telemetry import switch_off_telemetry
 
 if TYPE_CHECKING:
     from fedct.core.methods.method import Method
@@ -15,7 +16,14 @@ def _corediff() -> type["Method"]:
     return CoreDiff
 
 
-_METHODS: dict[str, Callable[[], type["Method"]]] = {"corediff": _corediff}
+def _diffuce() -> type["Method"]:
+    switch_off_telemetry()  # the hub's client reads this on import
+    from fedct.core.methods.diffuce.method import DiffuCE
+
+    return DiffuCE
+
+
+_METHODS: dict[str, Callable[[], type["Method"]]] = {"corediff": _corediff, "diffuce": _diffuce}
 METHOD_NAMES = tuple(_METHODS)
 DEFAULT_METHOD = "corediff"
 

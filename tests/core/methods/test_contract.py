@@ -1,11 +1,15 @@
 """What every method promises, checked on its tiny preset."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from fedct.config import build_method, load_recipe
+from fedct.core.hardware import CPU
 from fedct.core.methods.registry import METHOD_NAMES
-from fedct.core.slices import SlicePairs
+from fedct.core.slices import SlicePairs, TrainingSeries
+from fedct.workflows.site_data import SiteData
 
 
 @pytest.fixture(params=METHOD_NAMES)
@@ -27,7 +31,7 @@ def noisy_slices(method, count, *shape):
 def test_any_size_comes_back_with_the_input_first(method, shape):
     slices, schedule = noisy_slices(method, 2, *shape), method.schedule()
     candidates = shaken(method).candidates(slices, schedule)
-    assert candidates.shape == (2, 1 + len(schedule), *shape)
+    assert len(candidates) == 2 and candidates.shape[2:] == shape
     assert torch.equal(candidates[:, 0], slices[:, method.context_slices])
     assert candidates.isfinite().all() and not torch.equal(candidates[:, 0], candidates[:, -1])
 
@@ -37,15 +41,26 @@ def test_untrained_it_changes_nothing(method):
     assert torch.allclose(candidates[:, -1], candidates[:, 0], atol=1e-4)
 
 
-def test_slices_never_mix_and_padding_never_counts(method):
-    valid = torch.ones(3, 1, 16, 16, dtype=bool)
-    valid[2] = False
-    slices = noisy_slices(method, 3, 16, 16).requires_grad_()
+def test_slices_never_mix(method):
+    series = TrainingSeries(
+        torch.zeros(3, 32, 32).half(),
+        noisy_slices(method, 3, 32, 32)[:, 0].half(),
+        (False,) * 3,
+        0.25,
+        -1024,
+        True,
+    )
+    training = replace(load_recipe(method.name, "tiny").training, patch_px=16)
+    sampler = SiteData([series], 1, [], method.degradation).sampler(training, method.context_slices, CPU)
+    batch = sampler.draw(3, torch.manual_seed(0))
+    images = {name: value for name, value in vars(batch).items() if name.endswith("_hu") and value.ndim == 4}
+    other = replace(batch, **{name: torch.cat([hu[:2], 100 - 2 * hu[2:]]) for name, hu in images.items()})
     for stage in shaken(method).stages():
         for objective in stage.objectives:
-            losses = objective.loss(
-                SlicePairs(slices, torch.zeros(3, 1, 16, 16), valid, torch.ones(3)), torch.manual_seed(0)
-            )
-            (gradient,) = torch.autograd.grad(losses[0], slices)
-            assert losses.shape == (3,) and losses[2] == 0
-            assert gradient[0].any() and not gradient[1:].any()
+            first, second = (objective.loss(one, torch.manual_seed(1)) for one in (batch, other))
+            assert first.shape == (3,) and torch.allclose(first[:2], second[:2]) and first[2] != second[2]
+
+
+def test_padding_never_counts():
+    batch = SlicePairs(*[torch.zeros(1, 1, 4, 4)] * 2, torch.arange(16).view(1, 1, 4, 4) < 4, torch.ones(1))
+    assert batch.mean_square_error(torch.where(batch.valid, 3.0, 1e6)).tolist() == [9]

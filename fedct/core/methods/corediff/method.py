@@ -11,7 +11,7 @@ from torch import Tensor
 from fedct.core.limits import require_within
 from fedct.core.methods.corediff.arithmetic import Centred, Plain
 from fedct.core.methods.corediff.network import SIZE_MULTIPLE_PX, SMALLEST_PX, ClearNet
-from fedct.core.methods.method import Method, Objective, Stage
+from fedct.core.methods.method import Alignment, Method, Objective, Stage
 from fedct.core.slices import SlicePairs
 from fedct.errors import InputError
 
@@ -108,7 +108,10 @@ class CoreDiff(Method):
             image_hu = torch.lerp(prediction_hu, image_hu, next_share / share)
             yield prediction_hu, image_hu
 
-    def candidates(self, degraded_hu: Tensor, schedule: tuple[int, ...]) -> Tensor:
+    def candidates(
+        self, degraded_hu: Tensor, schedule: tuple[int, ...], alignment: Alignment | None = None
+    ) -> Tensor:
+        """The input, then the image after each step."""
         rows, columns = degraded_hu.shape[-2:]
         right, below = (max(SMALLEST_PX - n, -n % SIZE_MULTIPLE_PX) for n in (columns, rows))
         padded_hu = F.pad(degraded_hu, (0, right, 0, below), mode="replicate")

@@ -1,0 +1,151 @@
+"""Check two slices against each other, and fit one model on them."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fedct.core.calibration import CalibrationObjective, Fit, fidelity, fit_blend, texture
+from fedct.core.inference import Blend, Restorer
+from fedct.core.methods.method import Alignment
+from fedct.core.pairing import same_anatomy, slice_noise_hu
+from fedct.core.perceptual import Perceptual
+from fedct.core.registration import LEAST_OVERLAP, register, same_outline
+from fedct.core.volume import context_indices
+from fedct.dicom.read_series import Series, slice_in_series
+from fedct.errors import InputError
+from fedct.storage.vgg_weights import load_vgg
+
+log = logging.getLogger(__name__)
+
+OBJECTIVES = ("fidelity", "texture", "perceptual")
+
+
+@dataclass(frozen=True)
+class CalibrationSlices:
+    low: Series  # low-dose or cone-beam
+    index: int
+    low_hu: Tensor
+    normal: Series
+    normal_hu: Tensor
+
+    @classmethod
+    def read(cls, low_path: Path, normal_path: Path) -> "CalibrationSlices":
+        (low, index), (normal, normal_index) = slice_in_series(low_path), slice_in_series(normal_path)
+        for series in (low, normal):
+            if series.denoised:
+                raise InputError(
+                    f"fedct has denoised the slice in {series.paths[0].parent}. Give the original."
+                )
+        low_hu, normal_hu = torch.from_numpy(low.read(index)), torch.from_numpy(normal.read(normal_index))
+        if torch.equal(low_hu.nan_to_num(), normal_hu.nan_to_num()):
+            raise InputError(
+                "Both files hold the same image. Give one degraded slice and one of a routine CT."
+            )
+        if normal.protocol.cone_beam:
+            raise InputError(
+                f"{normal_path} is a cone-beam slice, but the reference must be a CT. Check the order."
+            )
+        return cls(low, index, low_hu, normal, normal_hu)
+
+
+@dataclass(frozen=True)
+class Fitted:
+    fit: Fit
+    objective: str
+    paired: bool
+    before_hu: Tensor
+    after_hu: Tensor
+    normal_hu: Tensor  # on the other slice's grid, if paired
+
+
+def fit_weights(
+    slices: CalibrationSlices,
+    restorer: Restorer,
+    schedule: tuple[int, ...],
+    unpaired: bool,
+    objective: str | None,
+    vgg: str,
+) -> Fitted:
+    paired, low = _is_pair(slices, unpaired), slices.low
+    objective = objective or ("fidelity" if paired else "texture")
+    if objective == "fidelity" and not paired:
+        raise InputError(
+            "The fidelity objective compares pixels, but these slices are not a pair. "
+            "Give the same slice at both doses, or choose --objective texture or perceptual."
+        )
+    loss = _objective(objective, vgg, restorer.device)
+    context = low.volume(context_indices(low.adjoins, slices.index, restorer.method.context_slices))
+    candidates_hu = restorer.candidates(torch.from_numpy(context.hu)[None], schedule)[0].cpu()
+    fit = fit_blend(candidates_hu, slices.normal_hu, schedule, loss)
+    return Fitted(fit, objective, paired, candidates_hu[-1], fit.blend.mix(candidates_hu), slices.normal_hu)
+
+
+def fit_alignment(
+    slices: CalibrationSlices, restorer: Restorer, schedule: tuple[int, ...], unpaired: bool, insist: bool
+) -> Fitted:
+    """With `insist`, slices that are meant as a pair and do not register are refused."""
+    ct_hu, paired = slices.normal_hu, False
+    if not unpaired:
+        moved_hu, overlap = register(slices.low_hu, slices.low.spacing_mm, ct_hu, slices.normal.spacing_mm)
+        paired = overlap >= LEAST_OVERLAP
+        if (
+            not paired
+            and slices.low.patient == slices.normal.patient
+            and same_outline(slices.low_hu, moved_hu)
+        ):
+            log.warning(
+                "The organs have moved between the two scans. Only the level of soft tissue can be compared."
+            )
+            paired = True
+        if paired:
+            ct_hu = moved_hu
+        elif insist:
+            raise InputError(
+                f"The slices do not register: their edges correlate by {overlap:.2f}, and a pair's by "
+                f"{LEAST_OVERLAP} or more. Choose the CT slice at the same place, or add --unpaired."
+            )
+
+    def restore(hu: Tensor, alignment: Alignment) -> Tensor:
+        return restorer.candidates(hu[None, None], schedule, alignment)[0].cpu()
+
+    pixel_mm = (slices.low if paired else slices.normal).spacing_mm[0]
+    aligned = restorer.method.align(slices.low_hu, ct_hu, paired, pixel_mm, restore)
+    kept = bool(aligned.alignment)
+    blend = Blend(schedule, aligned.weights if kept else (), aligned.alignment)
+    fit = Fit(blend, kept, aligned.loss_before, aligned.loss_after, aligned.notes)
+    before_hu, after_hu = restore(slices.low_hu, {})[-1], blend.mix(restore(slices.low_hu, blend.alignment))
+    return Fitted(fit, "HU error" if paired else "fat HU error", paired, before_hu, after_hu, ct_hu)
+
+
+def _is_pair(slices: CalibrationSlices, unpaired: bool) -> bool:
+    """Check the two slices against each other, and against what the user said of them."""
+    low, low_hu, normal, normal_hu = slices.low, slices.low_hu, slices.normal, slices.normal_hu
+    if low.shape != normal.shape and not unpaired:
+        raise InputError(
+            f"The low-dose slice has {low.shape} pixels and the normal-dose one {normal.shape}, so they are no "
+            "pair. Check the files, or add --unpaired."
+        )
+    alike = same_anatomy(low_hu, normal_hu, low.spacing_mm[0])
+    low_noise_hu, normal_noise_hu = slice_noise_hu(low_hu), slice_noise_hu(normal_hu)
+    # Between different patients, noise varies by more than between two doses of one.
+    if low_noise_hu and normal_noise_hu and normal_noise_hu > (1.05 if alike else 1.25) * low_noise_hu:
+        raise InputError(
+            f"The low-dose slice has {low_noise_hu:.0f} HU of noise and the normal-dose one {normal_noise_hu:.0f}. "
+            "Swap --ldct and --ndct, or choose a normal-dose slice with the same kernel and thickness."
+        )
+    if alike and unpaired:
+        log.info("The slices look like a pair, and are treated as unpaired as you asked.")
+    elif not alike and not unpaired:
+        log.warning("The slices show different anatomy, so they are treated as unpaired.")
+    if low.protocol.kernel != normal.protocol.kernel:
+        log.warning("The slices' kernels differ: %r and %r.", low.protocol.kernel, normal.protocol.kernel)
+    return alike and not unpaired
+
+
+def _objective(name: str, vgg: str, device: torch.device) -> CalibrationObjective:
+    if name == "perceptual":
+        return Perceptual(load_vgg(vgg), device)
+    return fidelity if name == "fidelity" else texture
