@@ -46,22 +46,26 @@ def command(
 
 
 def _describe(result: "Calibrated") -> str:
-    fit = result.calibration
-    verdict = (
-        "kept the calibration" if fit.kept else "kept the uncalibrated model, which did as well or better"
-    )
+    fit, lines = result.calibration, list(result.notes)
+    if fit.loss_before is not None:
+        lines.append(
+            f"{'Paired' if fit.paired else 'Unpaired'}, {fit.objective} loss on what was not fitted: "
+            f"{fit.loss_before:.4g} uncalibrated, {fit.loss_after:.4g} calibrated"
+        )
+    if fit.blend.weights:
+        lines.append(
+            f"Weights, from the input to the model's result: {' '.join(f'{w:.2f}' for w in fit.blend.weights)}"
+        )
+    if fit.is_personal:
+        lines.append("It holds this patient's shading, so denoise applies it to this patient only.")
     noise = [f"{name.replace('_', ' ')} {hu:.1f}" for name, hu in result.noise_hu.items() if hu is not None]
-    weights = " ".join(f"{weight:.2f}" for weight in fit.blend.weights)
-    return "\n".join(
+    return "\n  ".join(
         [
-            f"{fit.method}: {verdict}.",
-            f"  Protocol: {fit.protocol}",
-            f"  {'Paired' if fit.paired else 'Unpaired'}, loss ({fit.objective}) on pixels that were not fitted: "
-            f"{fit.loss_before:.4g} uncalibrated, {fit.loss_after:.4g} calibrated",
-            *(f"  {note}" for note in result.notes),
-            *([f"  Weights, from the input to the model's own result: {weights}"] if weights else []),
-            f"  Noise in HU: {', '.join(noise) or 'no flat tissue to measure it in'}",
-            f"  Calibration: {result.path}",
-            f"  Picture: {result.picture}",
+            f"{fit.method}: kept the {'calibration' if fit.kept else 'uncalibrated model'}.",
+            f"Protocol: {fit.protocol}",
+            *lines,
+            f"Noise in HU: {', '.join(noise) or 'no flat tissue to measure it in'}",
+            f"Calibration: {result.path}",
+            f"Picture: {result.picture}",
         ]
     )

@@ -34,8 +34,8 @@ one to fit and one to judge by. NaN marks padding."""
 class Fit:
     blend: Blend
     kept: bool
-    loss_before: float
-    loss_after: float
+    loss_before: float | None
+    loss_after: float | None
     notes: tuple[str, ...] = ()
 
 

@@ -1,5 +1,6 @@
 """Batches of whole slices with cone-beam errors. Shading spans a slice, so a patch cannot show it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,12 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedct.core.hounsfield import AIR_HU, BODY_HU
-from fedct.core.imaging import resized, square, unsquare
+from fedct.core.imaging import resized
 from fedct.core.physics.cone_beam import ConeBeam, degrade
 from fedct.core.slices import SlicePairs, TrainingSeries
 
 _CLEAN_SHARE = 0.2  # of slices that stay a CT, so that a model leaves one alone
 _WARPED_SHARE = 0.6
+_CROPPED_SHARE = 0.2
 _PATCHES = 4  # of each slice
 _CELLS = 32
 
@@ -58,19 +60,21 @@ class SliceSampler:
         stored = stored.to(self._device).float()
         pixel_mm, simulated = stored.new_tensor([(one.pixel_mm, one.simulated) for one, _ in chosen]).T
         simulated = simulated.view(-1, 1, 1, 1) > 0
-        rows, columns = stored.shape[-2:]
 
         warped = between(0, 1, 1) < _WARPED_SHARE
         zoom = (warped * between(-0.25, 0.25, 1)).exp()
         stored[:, 0] -= AIR_HU  # so that air comes in from beyond the border
         flips = 1 - 2 * (between(0, 1, 2) < stored.new_tensor([0.5, 0.15]))
         moved = _moved(stored, warped * between(-0.5, 0.5, 1), zoom * flips, warped * between(-0.15, 0.15, 2))
+        moved = _cropped(moved, between(0, 1, 5)[0].tolist())
+        rows, columns = moved.shape[-2:]
         reference_hu, error_hu = moved[:, :1] + AIR_HU, moved[:, 1:]
 
         # A few patients do not show how much organs vary, nor what a lesion is.
         blobs = torch.randn(count, 1, 40, 40, generator=rng, device=rng.device) / 2
-        blobs = (4 * F.softshrink(unsquare(blobs, rows, columns), 0.6)).clamp(-1, 1)
-        enhanced = ((reference_hu - 20) / 60).clamp(0, 1) * between(-20, 50)
+        blobs = (4 * F.softshrink(resized(blobs, rows, columns), 0.6)).clamp(-1, 1)
+        organs = resized(between(-3, 3, 1, 5, 5), rows, columns).clamp(0, 1)  # as after a contrast agent
+        enhanced = ((reference_hu - 20) / 60).clamp(0, 1) * (between(-20, 40) + organs * between(0, 120))
         reference_hu = reference_hu + enhanced + blobs * between(0, 60) * (reference_hu > -200)
 
         fine_hu = error_hu * between(0.7, 1.3)
@@ -117,11 +121,21 @@ def _moved(images: Tensor, angle: Tensor, scale: Tensor, shift: Tensor) -> Tenso
     return F.grid_sample(images, grid, align_corners=False)
 
 
+def _cropped(images: Tensor, chances: list[float]) -> Tensor:
+    """Now and then a rectangle, so that a body that meets the border does not pass for a truncated one."""
+    if chances[0] >= _CROPPED_SHARE:
+        return images
+    for dimension, (kept, place) in ((2, chances[1:3]), (3, chances[3:])):
+        size = images.shape[dimension]
+        length = math.ceil(size * (0.3 + 0.7 * kept))
+        images = images.narrow(dimension, int(place * (size - length)), length)
+    return images
+
+
 def _smooth_part(error_hu: Tensor, reference_hu: Tensor) -> Tensor:
     """The shading in a real pair's difference, for the body and for the air apart."""
     sides = torch.cat([reference_hu > BODY_HU, reference_hu <= BODY_HU], 1).float()
     sums, weights = (
-        unsquare(resized(square(part, 0), _CELLS // 2), *error_hu.shape[-2:])
-        for part in (sides * error_hu, sides)
+        resized(resized(part, _CELLS // 2), *error_hu.shape[-2:]) for part in (sides * error_hu, sides)
     )
     return (sides * sums / weights.clamp(min=1e-3)).sum(1, keepdim=True)

@@ -9,28 +9,15 @@ from torch import Tensor
 from fedct.core.hounsfield import AIR_HU
 
 
-def square(image: Tensor, fill: float) -> Tensor:
-    """Pad the shorter side evenly."""
-    rows, columns = image.shape[-2:]
-    if rows == columns:
-        return image
-    below, right = max(0, columns - rows), max(0, rows - columns)
-    return F.pad(image, (right // 2, right - right // 2, below // 2, below - below // 2), value=fill)
-
-
-def unsquare(image: Tensor, rows: int, columns: int) -> Tensor:
-    """The inverse of `square`, from any resolution."""
-    size = max(rows, columns)
-    top, left = (size - rows) // 2, (size - columns) // 2
-    return resized(image, size)[..., top : top + rows, left : left + columns]
-
-
-def resized(image: Tensor, size_px: int, enlarging: str = "bilinear") -> Tensor:
-    """A square image at another resolution. Shrinking takes means, so it keeps the HU."""
-    factor, rest = divmod(image.shape[-1], size_px)
-    if not factor:
-        return F.interpolate(image, (size_px, size_px), mode=enlarging)
-    return F.adaptive_avg_pool2d(image, size_px) if rest else F.avg_pool2d(image, factor)
+def resized(image: Tensor, *shape: int, enlarging: str = "bilinear") -> Tensor:
+    """At another size, square if only one is given. Shrinking takes means, so it keeps the HU."""
+    rows, columns = shape[0], shape[-1]
+    (down, rest), (across, more) = divmod(image.shape[-2], rows), divmod(image.shape[-1], columns)
+    if not (down and across):
+        return F.interpolate(image, (rows, columns), mode=enlarging)
+    return (
+        F.adaptive_avg_pool2d(image, (rows, columns)) if rest or more else F.avg_pool2d(image, (down, across))
+    )
 
 
 def box_mean(image: Tensor, width_px: int) -> Tensor:

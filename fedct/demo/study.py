@@ -156,7 +156,9 @@ def _apply(
         low, index, normal_index = degraded_series(site.trained, site, place, progress)
         low_option, normal_option = ("--ldct", "--ndct") if site.dose_fraction else ("--cbct", "--ct")
         slices = (low_option, low.paths[index], normal_option, site.trained.normal.paths[normal_index])
-        calibrating[f"site-{site.name}"] = ("calibrate", "--site", site.name, *slices)
+        # An alignment to a pair serves its own patient only, and that patient is never scored.
+        unpaired = () if site.dose_fraction else ("--unpaired",)
+        calibrating[f"site-{site.name}"] = ("calibrate", "--site", site.name, *slices, *unpaired)
         reporting[f"site-{site.name}"] = ("client", "report", "--site", site.name)
     calibrations, reports = commands.run(calibrating).values(), commands.run(reporting).values()
 

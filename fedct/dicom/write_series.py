@@ -109,8 +109,11 @@ def _new_dataset(patient_id: str, protocol: Protocol, description: str) -> Datas
 
 def _describe_derivation(dataset: Dataset, source: Header, derivation: Derivation) -> None:
     kinds = dataset["ImageType"].value[2:] if "ImageType" in dataset and dataset["ImageType"].VM > 2 else []
-    mark = CONE_BEAM_MARK if derivation.cone_beam else RESTORED_MARK
-    marks = [mark] if derivation.dose_fraction is None and mark not in kinds else []
+    wanted = {
+        CONE_BEAM_MARK: derivation.cone_beam or source.shared.protocol.cone_beam,
+        RESTORED_MARK: not derivation.cone_beam and derivation.dose_fraction is None,
+    }
+    marks = [mark for mark, applies in wanted.items() if applies and mark not in kinds]
     dataset.ImageType = ["DERIVED", "SECONDARY", *(kinds or ["AXIAL"]), *marks]
     for keyword, length, words in (
         ("SeriesDescription", 64, f"{derivation.label[:46]} ({_RESEARCH_LABEL})"),

@@ -42,6 +42,7 @@ class SiteWorker:
         self._device, self._progress = device, progress
         self._model: tuple[Any, Recipe, Method] | None = None
         self._training: tuple[str, Trainer, Sampler] | None = None
+        self._training_slices = data.training_slices
         self._awaited: set[str] | None = None  # the final models still to come, once the first has
         self._shares_scores = self._may_share()
         self.error: FedctError | None = None
@@ -65,7 +66,7 @@ class SiteWorker:
             if isinstance(task.work, Training):
                 scores = self._score(method) if task.score else None
                 values = self._train(task.work, recipe, method)
-                reply = Reply(training_slices=self._data.training_slices, scores=scores)
+                reply = Reply(training_slices=self._training_slices, scores=scores)
             else:
                 self._keep(task, task.work, method)
                 reply = Reply(scores=self._score(method))
@@ -129,6 +130,7 @@ class SiteWorker:
                 ),
                 self._data_for(method).sampler(recipe.training, method.context_slices, self._device),
             )
+            self._training_slices = self._data.training_slices
         _, trainer, sampler = self._training
         steps = range(work.first_step, work.first_step + recipe.training.round_steps)
         label = f"Round {work.round}/{work.rounds}"

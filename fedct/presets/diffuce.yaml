@@ -30,7 +30,7 @@ paper:
 compact:
   model: {}
   training:
-    steps: 4000
+    steps: 5000
     round_steps: 50
     batch_size: 4
     patch_px: 64
@@ -38,12 +38,12 @@ compact:
     average_steps: 100
     stages: &stages
       autoencoder: {share: 4, learning_rate: 0.005}
-      prior: {share: 3}
+      prior: {share: 2}
       denoiser: {share: 1, learning_rate: 0.005}
       guidance: {share: 1}
-      bridge: {share: 3, learning_rate: 0.01}
+      bridge: {share: 4, learning_rate: 0.01}
       decoder: {share: 1, learning_rate: 0.01}
-      correction: {share: 27}
+      correction: {share: 37}
 
 tiny:
   model:

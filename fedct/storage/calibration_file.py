@@ -20,10 +20,18 @@ class Calibration:
     objective: str
     paired: bool
     kept: bool  # false if the uncalibrated model did as well; the blend is then the model's default
-    loss_before: float  # by the objective, on pixels that were not fitted
-    loss_after: float
+    loss_before: float | None  # by the objective, on pixels that were not fitted
+    loss_after: float | None
     patients: tuple[str, ...]  # keys of those whose slices it saw, so that they are never scored
-    created: str  # ISO 8601, UTC
+    created: str  # ISO 8601, UTC; the same for all that one command fitted
+
+    @property
+    def is_personal(self) -> bool:
+        """An alignment to a pair holds that patient's shading, which would spoil another's scan."""
+        return self.paired and bool(self.blend.alignment)
+
+    def suits(self, patient: str) -> bool:
+        return not self.is_personal or patient in self.patients
 
 
 def save_calibration(path: Path, calibration: Calibration) -> None:
@@ -41,7 +49,10 @@ def site_calibrations(*sites: SiteFolder) -> list[tuple[Path, Calibration]]:
 
 
 def matching_calibration(
-    calibrations: list[tuple[Path, Calibration]], protocol: Protocol
+    calibrations: list[tuple[Path, Calibration]], protocol: Protocol, patient: str
 ) -> tuple[Path, Calibration] | None:
     """The newest of those made for this protocol, so that calibrating again replaces an earlier result."""
-    return next((entry for entry in calibrations if entry[1].protocol.matches(protocol)), None)
+    return next(
+        (entry for entry in calibrations if entry[1].protocol.matches(protocol) and entry[1].suits(patient)),
+        None,
+    )

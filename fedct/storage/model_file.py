@@ -64,6 +64,15 @@ def load_model(path: Path) -> Model:
         ) from None
 
 
+def stated_id(path: Path) -> str | None:
+    """The id that a file claims, without the cost of building its model."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return json.loads((file.metadata() or {})["fedct"])["id"]
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError):
+        return None
+
+
 def _digest(method: str, settings: Mapping[str, Any], tensors: Mapping[str, Any]) -> str:
     digest = hashlib.sha256(json.dumps([method, settings], sort_keys=True).encode())
     for name in sorted(tensors):

@@ -1,5 +1,6 @@
 """Calibrate a site's models on one degraded and one normal slice."""
 
+import logging
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,6 +17,8 @@ from fedct.storage.vgg_weights import DEFAULT_VGG
 from fedct.workflows.fit_slice import OBJECTIVES, CalibrationSlices, Fitted, fit_alignment, fit_weights
 from fedct.workflows.holdings import choose_models, choose_site
 from fedct.workflows.picture import picture
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -47,13 +50,15 @@ def calibrate(
     folder, chosen_device = choose_site(site, model), choose_device(device)
     models = choose_models(folder, model, method)
     if output is not None:
-        _check_output(Path(output), len(models))
+        _check_output(Path(output))
 
     slices = CalibrationSlices.read(Path(low_dose), Path(normal_dose))
+    if len(models) > 1 and (output is not None or slices.low.protocol.cone_beam):
+        kind = "cone_beam" if slices.low.protocol.cone_beam else "low_dose"
+        models = [one for one in models if one.method.degradation == kind][:1]
+        log.info("Fitting %s alone, which is made for this kind of slice.", models[0].method.name)
     if objective and all(one.method.degradation == "cone_beam" for one in models):
         raise InputError(f"{models[0].method.name} is aligned by its error in HU. Leave --objective out.")
-    if slices.low.protocol.cone_beam and len(models) > 1:
-        models = [one for one in models if one.method.degradation == "cone_beam"]
 
     # All are fitted before any is saved, so that an error leaves nothing behind.
     fits = []
@@ -63,13 +68,19 @@ def calibrate(
             fits.append(fit_alignment(slices, restorer, schedule, unpaired, insist=len(models) == 1))
         else:
             fits.append(fit_weights(slices, restorer, schedule, unpaired, objective, vgg or DEFAULT_VGG))
-    return [_save(one, fitted, slices, folder, output) for one, fitted in zip(models, fits, strict=True)]
+    now = datetime.now(UTC)
+    return [_save(one, fitted, slices, folder, output, now) for one, fitted in zip(models, fits, strict=True)]
 
 
 def _save(
-    model: Model, fitted: Fitted, slices: CalibrationSlices, site: SiteFolder, output: Path | str | None
+    model: Model,
+    fitted: Fitted,
+    slices: CalibrationSlices,
+    site: SiteFolder,
+    output: Path | str | None,
+    now: datetime,
 ) -> Calibrated:
-    now, fit, name = datetime.now(UTC), fitted.fit, model.method.name
+    fit, name = fitted.fit, model.method.name
     calibration = Calibration(
         *(name, model.id, slices.low.protocol, fit.blend, fitted.objective, fitted.paired, fit.kept),
         *(fit.loss_before, fit.loss_after, tuple(sorted({slices.low.patient, slices.normal.patient}))),
@@ -89,9 +100,7 @@ def _save(
     return Calibrated(calibration, path, path.with_suffix(".png"), noise_hu, fit.notes)
 
 
-def _check_output(output: Path, models: int) -> None:
-    if models > 1:
-        raise InputError(f"The site holds {models} models, but {output} takes one calibration. Add --method.")
+def _check_output(output: Path) -> None:
     require_unused(output)
     if output.suffix.lower() == ".png":
         raise InputError(f"{output} is the name that the picture gets. Name a .json file.")

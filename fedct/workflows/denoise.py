@@ -8,7 +8,6 @@ from pathlib import Path
 from fedct.core.hardware import choose_device, precision_name
 from fedct.core.inference import Blend, Restorer
 from fedct.core.methods.registry import DEFAULT_METHOD
-from fedct.core.protocol import Protocol
 from fedct.core.volume import Hu
 from fedct.dicom.read_series import Series
 from fedct.dicom.write_series import Derivation
@@ -21,7 +20,7 @@ from fedct.storage.calibration_file import (
     site_calibrations,
 )
 from fedct.storage.home import SiteFolder
-from fedct.storage.model_file import Model
+from fedct.storage.model_file import Model, stated_id
 from fedct.workflows.derived_series import Images, check_output, series_in, write_outputs
 from fedct.workflows.holdings import calibrations_of, choose_models, choose_site
 
@@ -94,7 +93,7 @@ def denoise(
     used: list[_Stored | None] = []
 
     def derive(one: Series) -> tuple[Iterable[Hu], Derivation]:
-        used.append(entry := _pick(forced, stored, one.protocol))
+        used.append(entry := _pick(forced, stored, one))
         blend = entry[1].blend if entry else Blend(schedule)
         if one.protocol.cone_beam and chosen.method.degradation != "cone_beam":
             log.warning("%s is a cone-beam scan, for which --method diffuce is made.", one.paths[0].parent)
@@ -119,11 +118,12 @@ def denoise(
 
 
 def _calibrated_method(site: SiteFolder, series: list[Series]) -> str:
-    """The method that was calibrated for these series. Where several or none were, the default."""
-    stored, held = site_calibrations(site), [path.stem for path in site.models()]
-    chosen = set()
+    """The method that was last calibrated for these series. Where several or none were, the default."""
+    held = {stated_id(path) for path in site.models()}
+    stored, chosen = [entry for _, entry in site_calibrations(site) if entry.model_id in held], set()
     for one in series:
-        names = {entry.method for _, entry in stored if entry.protocol.matches(one.protocol)} & set(held)
+        matches = [entry for entry in stored if entry.protocol.matches(one.protocol)]
+        names = {entry.method for entry in matches if entry.created == matches[0].created}
         chosen.add(names.pop() if len(names) == 1 else DEFAULT_METHOD)
     if len(chosen) > 1:
         raise InputError(
@@ -144,10 +144,18 @@ def _require_fit(forced: _Stored, model: Model, steps: int | None) -> None:
         raise InputError(f"{path} was fitted on {fitted} steps, not {steps}. Leave --steps out.")
 
 
-def _pick(forced: _Stored | None, stored: list[_Stored], protocol: Protocol) -> _Stored | None:
-    entry = forced or matching_calibration(stored, protocol)
+def _pick(forced: _Stored | None, stored: list[_Stored], series: Series) -> _Stored | None:
+    protocol = series.protocol
+    entry = forced or matching_calibration(stored, protocol, series.patient)
     if entry is None:
-        log.info("Using no calibration for %s.", protocol)
+        others = any(one.protocol.matches(protocol) for _, one in stored)
+        log.info(
+            "Using no calibration for %s%s.", protocol, ": its alignments are to other patients" * others
+        )
+    elif not entry[1].suits(series.patient):
+        log.warning(
+            "Using calibration %s, which holds another patient's shading. The HU may be far off.", entry[0]
+        )
     elif entry[1].protocol.matches(protocol):
         log.info("Using calibration %s for %s.", entry[0], protocol)
     else:

@@ -14,6 +14,7 @@ from fedct.core.pairing import same_anatomy, slice_noise_hu
 from fedct.core.perceptual import Perceptual
 from fedct.core.registration import LEAST_OVERLAP, register, same_outline
 from fedct.core.volume import context_indices
+from fedct.dicom.pair_series import matching_slices
 from fedct.dicom.read_series import Series, slice_in_series
 from fedct.errors import InputError
 from fedct.storage.vgg_weights import load_vgg
@@ -21,6 +22,7 @@ from fedct.storage.vgg_weights import load_vgg
 log = logging.getLogger(__name__)
 
 OBJECTIVES = ("fidelity", "texture", "perceptual")
+_SAME_PLACE_MM = 5.0
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class CalibrationSlices:
     index: int
     low_hu: Tensor
     normal: Series
+    normal_index: int
     normal_hu: Tensor
 
     @classmethod
@@ -48,7 +51,7 @@ class CalibrationSlices:
             raise InputError(
                 f"{normal_path} is a cone-beam slice, but the reference must be a CT. Check the order."
             )
-        return cls(low, index, low_hu, normal, normal_hu)
+        return cls(low, index, low_hu, normal, normal_index, normal_hu)
 
 
 @dataclass(frozen=True)
@@ -91,13 +94,9 @@ def fit_alignment(
     if not unpaired:
         moved_hu, overlap = register(slices.low_hu, slices.low.spacing_mm, ct_hu, slices.normal.spacing_mm)
         paired = overlap >= LEAST_OVERLAP
-        if (
-            not paired
-            and slices.low.patient == slices.normal.patient
-            and same_outline(slices.low_hu, moved_hu)
-        ):
-            log.warning(
-                "The organs have moved between the two scans. Only the level of soft tissue can be compared."
+        if not paired and _at_one_place(slices) and same_outline(slices.low_hu, moved_hu):
+            log.info(
+                "The organs have moved between the two scans, so the slices are paired by their outline."
             )
             paired = True
         if paired:
@@ -105,7 +104,7 @@ def fit_alignment(
         elif insist:
             raise InputError(
                 f"The slices do not register: their edges correlate by {overlap:.2f}, and a pair's by "
-                f"{LEAST_OVERLAP} or more. Choose the CT slice at the same place, or add --unpaired."
+                f"{LEAST_OVERLAP} or more. Choose the CT slice at the same place{_partner(slices)}, or add --unpaired."
             )
 
     def restore(hu: Tensor, alignment: Alignment) -> Tensor:
@@ -117,7 +116,20 @@ def fit_alignment(
     blend = Blend(schedule, aligned.weights if kept else (), aligned.alignment)
     fit = Fit(blend, kept, aligned.loss_before, aligned.loss_after, aligned.notes)
     before_hu, after_hu = restore(slices.low_hu, {})[-1], blend.mix(restore(slices.low_hu, blend.alignment))
-    return Fitted(fit, "HU error" if paired else "fat HU error", paired, before_hu, after_hu, ct_hu)
+    return Fitted(fit, "MAE" if paired else "fat peak", paired, before_hu, after_hu, ct_hu)
+
+
+def _at_one_place(slices: CalibrationSlices) -> bool:
+    """As far as the headers tell. Positions compare only within one frame of reference or grid."""
+    low, normal = slices.low, slices.normal
+    comparable = low.frame_of_reference == normal.frame_of_reference or matching_slices(low, normal)
+    apart_mm = abs(low.positions_mm[slices.index] - normal.positions_mm[slices.normal_index])
+    return low.patient == normal.patient and (apart_mm <= _SAME_PLACE_MM or not comparable)
+
+
+def _partner(slices: CalibrationSlices) -> str:
+    index = dict(matching_slices(slices.low, slices.normal)).get(slices.index, slices.normal_index)
+    return "" if index == slices.normal_index else f", which is {slices.normal.paths[index]}"
 
 
 def _is_pair(slices: CalibrationSlices, unpaired: bool) -> bool:

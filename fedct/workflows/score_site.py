@@ -51,19 +51,22 @@ def score_model(method: Method, held_out: Sequence[HeldOut], device: torch.devic
 def score_calibrated(
     site: SiteFolder, model: Model, held_out: Sequence[HeldOut], device: torch.device
 ) -> CalibratedScores:
-    """Score each series with its protocol's calibration, or else the newest; never one fitted on that patient."""
+    """Score each series with its protocol's calibration, or else the newest of its kind; never one fitted on that patient."""
     calibrations = calibrations_of(model, site)
     if not calibrations:
         raise InputError(
             f"Site {site.name} has not calibrated its newest model. Run 'fedct calibrate' first."
         )
+    # An alignment to one patient is never applied to another, and its own patient cannot be scored with it.
+    calibrations = [entry for entry in calibrations if not entry[1].is_personal]
     blends, scored, matched = {}, [], True
     for one in held_out:
-        match = matching_calibration(calibrations, one.protocol)
-        _, calibration = match or calibrations[0]
-        if one.patient not in calibration.patients:
+        match = matching_calibration(calibrations, one.protocol, one.patient)
+        alike = (entry for entry in calibrations if entry[1].protocol.cone_beam == one.protocol.cone_beam)
+        entry = match or next(alike, None)
+        if entry is None or one.patient not in entry[1].patients:
             scored.append(one)
-            blends[one.protocol], matched = calibration.blend, matched and match is not None
+            blends[one.protocol], matched = entry[1].blend if entry else None, matched and match is not None
     if not scored:
         raise InputError(
             "No held-out patient is left to score: "
@@ -75,7 +78,9 @@ def score_calibrated(
         )
     if not matched:
         log.warning(
-            "Some held-out series have no calibration for their protocol, and are scored with the newest."
+            "Some held-out series have no %s calibration for their protocol. They are scored with the newest for "
+            "their kind of scan, or with none.",
+            model.method.name,
         )
     restorer = Restorer(model.method, device)
     uncalibrated = _mean_over_patients(scored, lambda one: _restore(restorer, one, None))

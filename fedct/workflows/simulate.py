@@ -84,7 +84,7 @@ def scanner_of(series: Series, seed: int, device: torch.device) -> tuple[Scanner
 
 def as_cone_beam(series: Series, indices: Iterable[int], seed: int, device: torch.device) -> Iterator[Hu]:
     """Some slices of a series on the cone-beam scanner that this seed picks."""
-    scanner = ConeBeam.draw(1, torch.Generator(device).manual_seed(zlib.crc32(str(seed).encode())))
+    scanner = ConeBeam.draw(1, torch.Generator().manual_seed(zlib.crc32(str(seed).encode()))).to(device)
     for index in indices:
         hu = series.read(index)
         rng = torch.Generator(device).manual_seed(zlib.crc32(hu.tobytes() + str(seed).encode()))

@@ -21,8 +21,8 @@ Restore = Callable[[Tensor, Alignment], Tensor]
 class Aligned:
     alignment: Alignment  # empty if nothing helped
     weights: tuple[float, ...]  # of the candidates
-    loss_before: float  # in HU, on what was not fitted
-    loss_after: float
+    loss_before: float | None  # in HU, on what was not fitted
+    loss_after: float | None
     notes: tuple[str, ...]  # what was kept, for the user
 
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedct.core.hounsfield import AIR_HU, BODY_HU, WATER_PER_MM
-from fedct.core.imaging import resized, square, unsquare
+from fedct.core.imaging import resized
 from fedct.core.physics.low_dose import Scanner, missing_noise, smooth_kernel, with_noise
 from fedct.core.physics.projector import BackProjector, project
 
@@ -55,6 +55,9 @@ class ConeBeam:
             truncation=between(0, 0.5),
         )
 
+    def to(self, device: torch.device) -> "ConeBeam":
+        return ConeBeam(**{name: value.to(device) for name, value in vars(self).items()})
+
 
 def pseudo_cbct(hu: Tensor, pixel_mm: float, scanner: ConeBeam, rng: torch.Generator) -> Tensor:
     """One (H, W) slice as the first of these scanners would show it. Padding stays NaN."""
@@ -67,11 +70,14 @@ def degrade(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """(B, 1, H, W) slices with all errors, the same with the smooth ones alone, and the field of view."""
     rows, columns = hu.shape[-2:]
+    size = max(rows, columns)
+    top, left = (size - rows) // 2, (size - columns) // 2
     density = (hu.nan_to_num(AIR_HU).clamp(AIR_HU, 3000) - AIR_HU) / 1000
+    square = F.pad(density, (left, size - columns - left, top, size - rows - top))
     coarse = torch.cat(
-        [_scatter_hu(density, pixel_mm, scanner), resized(scanner.gain, _COARSE_PX, "bicubic")], 1
+        [_scatter_hu(square, pixel_mm, scanner), resized(scanner.gain, _COARSE_PX, enlarging="bicubic")], 1
     )
-    scatter_hu, gain = unsquare(coarse, rows, columns).split(1, dim=1)
+    scatter_hu, gain = resized(coarse, size)[..., top : top + rows, left : left + columns].split(1, dim=1)
     smooth_hu = torch.addcmul(scatter_hu, gain, density, value=1000) + scanner.offset_hu.view(-1, 1, 1, 1)
 
     y, x = (
@@ -138,10 +144,10 @@ def _polar(size: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _scatter_hu(density: Tensor, pixel_mm: Tensor, scanner: ConeBeam) -> Tensor:
-    """Cupping from scatter and the bright rim of a truncated field, on a coarse square."""
+    """Cupping from scatter and the bright rim of a truncated field, from square slices, at a coarse resolution."""
     back_project = _back_projector(_COARSE_PX, density.device)
     per_px = (WATER_PER_MM * pixel_mm * max(density.shape[-2:]) / _COARSE_PX).view(-1, 1, 1)
-    paths = project(resized(square(density, 0), _COARSE_PX)[:, 0], back_project.views) * per_px
+    paths = project(resized(density, _COARSE_PX)[:, 0], back_project.views) * per_px
     paths = F.interpolate(paths, back_project.bins, mode="linear")
     # Scatter is even across the detector, so it weighs most behind the thickest tissue.
     error = -torch.log1p(scanner.scatter.view(-1, 1, 1) * (paths - paths.amax(2, keepdim=True)).exp())

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedct.core.hounsfield import AIR_HU, BODY_HU
 from fedct.core.hu_correction import Peaks, corrected, fit_to_pair, fit_to_peaks
-from fedct.core.imaging import chequerboard, field_of_view, resized, square
+from fedct.core.imaging import chequerboard, field_of_view, resized
 from fedct.core.methods.diffuce.constraints import BONE_HU
 from fedct.core.methods.diffuce.latent_path import LatentPath
 from fedct.core.methods.diffuce.losses import bridge_loss
@@ -53,6 +53,8 @@ def bridge_shifts(path: LatentPath, alignment: Alignment) -> dict[str, Tensor]:
     if _BRIDGE_KEY not in alignment:
         return {}
     adapter = _adapter(path)
+    if len(alignment[_BRIDGE_KEY]) != sum(b.numel() for b in adapter.values()):
+        raise InputError("The calibration's latent alignment is damaged. Calibrate again.")
     parts = path.backbone.prompts.new_tensor(alignment[_BRIDGE_KEY]).split(
         [b.numel() for b in adapter.values()]
     )
@@ -69,6 +71,8 @@ def align(
     restore: Restore,
 ) -> Aligned:
     """Both slices are (H, W), with NaN for padding. A paired CT lies on the other's grid."""
+    if not ((hu > BODY_HU).any() and (ct_hu > BODY_HU).any()):
+        raise InputError("A slice shows nothing but air. Choose slices through the patient.")
     fit = _correct_by_pair(hu, ct_hu, pixel_mm, restore) if paired else _correct_by_peaks(hu, ct_hu, restore)
     if not (path.settings.diffusion and path.settings.bridge):
         return fit
@@ -97,7 +101,7 @@ def align(
         )
     gain = judge.error_hu(after_hu) / judge.error_hu(before_hu)
     note = f"Latent alignment: kept, for {1 - gain:.0%} less error{'' if paired else ' on a simulated pair'}."
-    loss_after = fit.loss_after * gain if paired else fit.loss_after
+    loss_after = judge.error_hu(after_hu) if paired else fit.loss_after
     return Aligned(fit.alignment | shifts, fit.weights, fit.loss_before, loss_after, (*fit.notes, note))
 
 
@@ -142,14 +146,14 @@ def _correct_by_peaks(hu: Tensor, ct_hu: Tensor, restore: Restore) -> Aligned:
     correction = fit_to_peaks(Peaks.of(_batch(candidates_hu[1])), ct)
     if correction is None or ct.fat_hu is None or ct.tissue_hu is None:
         note = "HU correction: not fitted, because a slice shows no clear peaks of air, fat and soft tissue."
-        return Aligned({}, _DEFAULT, 0.0, 0.0, (note,))
+        return Aligned({}, _DEFAULT, None, None, (note,))
     before, after = (
         Peaks.of(_batch(candidates_hu[-1])),
         Peaks.of(_batch(restore(hu, correction.stored())[-1])),
     )
     if before.fat_hu is None or before.tissue_hu is None or after.fat_hu is None or after.tissue_hu is None:
         return Aligned(
-            {}, _DEFAULT, 0.0, 0.0, ("HU correction: not kept, because no peak of fat can check it.",)
+            {}, _DEFAULT, None, None, ("HU correction: not kept, because no peak of fat can check it.",)
         )
     before_hu, after_hu = abs(before.fat_hu - ct.fat_hu), abs(after.fat_hu - ct.fat_hu)
     if (
@@ -174,7 +178,7 @@ def _fit_bridge(path: LatentPath, image: Tensor, target_image: Tensor, fitted: T
     )
     with torch.no_grad():
         target = path.encode(target_image)
-    cells = resized(square(fitted[None, None].float(), 0), target.shape[-1]).to(image.device) > 0.5
+    cells = resized(fitted[None, None].float(), target.shape[-1]).to(image.device) > 0.5
     with torch.enable_grad():
         for _ in range(_BRIDGE_STEPS):
             optimiser.zero_grad()

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedct.core.hounsfield import AIR_HU, BODY_HU
-from fedct.core.imaging import box_mean, resized, square
+from fedct.core.imaging import box_mean, resized
 
 OVERVIEW_PX = 128
 _SHADING_UNIT_HU, _DETAIL_UNIT_HU = 150.0, 60.0
@@ -69,11 +69,9 @@ class Shading(nn.Module):
 
     def forward(self, hu: Tensor, masks: Tensor, advice_hu: Tensor) -> Tensor:
         """`masks` are the lucent area and the bone; `advice_hu` is what the latent path would add."""
+        # Other shapes are stretched to a square: padding would make an edge that looks like a truncated field.
         grain_hu = (hu - box_mean(hu, 3)).abs().clamp(max=100)
-        hu, grain_hu, masks = (
-            resized(square(part, fill), OVERVIEW_PX)
-            for part, fill in ((hu, AIR_HU), (grain_hu, 0), (masks, 0))
-        )
+        hu, grain_hu, masks = (resized(part, OVERVIEW_PX) for part in (hu, grain_hu, masks))
         planes = [
             (hu / 700).clamp(max=3),
             (hu / 200).tanh() * 2,

@@ -8,7 +8,7 @@ from torch import Tensor
 from fedct.core.cone_beam_slices import WholeSlices
 from fedct.core.hounsfield import AIR_HU, BODY_HU
 from fedct.core.hu_correction import corrected
-from fedct.core.imaging import field_of_view, resized, square, unsquare
+from fedct.core.imaging import field_of_view, resized
 from fedct.core.methods.diffuce import losses
 from fedct.core.methods.diffuce.alignment import align, bridge_shifts
 from fedct.core.methods.diffuce.constraints import constraints
@@ -100,12 +100,12 @@ class DiffuCE(Method):
         planes = constraints(hu, self.settings.constraints)
         advice_hu = self._advice_hu(hu, planes, len(schedule), bridge_shifts(self.path, alignment or {}))
         if self.settings.correction:
-            clear_hu = hu + self.detail(hu, planes, unsquare(advice_hu, rows, columns))
-            fields_hu = unsquare(self.shading(hu, planes[:, :2], advice_hu), rows, columns)
+            clear_hu = hu + self.detail(hu, planes, resized(advice_hu, rows, columns))
+            fields_hu = resized(self.shading(hu, planes[:, :2], advice_hu), rows, columns)
             final_hu = clear_hu + spread(fields_hu, density_share(clear_hu))
         else:
-            decoded_hu = resized(square(hu, AIR_HU), self.settings.image_px) + advice_hu
-            clear_hu = final_hu = unsquare(decoded_hu, rows, columns)
+            decoded_hu = resized(hu, self.settings.image_px) + advice_hu
+            clear_hu = final_hu = resized(decoded_hu, rows, columns)
         estimates_hu = torch.cat([hu, clear_hu, final_hu], dim=1).maximum(degraded_hu.clamp(max=AIR_HU - 24))
         return torch.where(inside, estimates_hu, degraded_hu)
 
@@ -140,10 +140,10 @@ class DiffuCE(Method):
 
     def overview(self, hu: Tensor) -> Tensor:
         """Slices as the latent path sees them. The map is fixed, so that it can be undone."""
-        return (resized(square(hu, AIR_HU), self.settings.image_px) + 1024) / self.settings.image_unit_hu - 1
+        return (resized(hu, self.settings.image_px) + 1024) / self.settings.image_unit_hu - 1
 
     def _small(self, planes: Tensor) -> Tensor:
-        return resized(square(planes, 0), self.settings.image_px)
+        return resized(planes, self.settings.image_px)
 
     def _constraints(self, batch: WholeSlices) -> Tensor:
         return self._small(constraints(batch.degraded_hu, self.settings.constraints))
@@ -201,10 +201,10 @@ class DiffuCE(Method):
             if torch.rand((), generator=rng, device=rng.device) >= _UNADVISED_SHARE:
                 advice_hu = self._advice_hu(hu, planes, self.settings.sampling_steps, {})
             weights = batch.valid * torch.where(batch.reference_hu > BODY_HU, 1.0, _AIR_WEIGHT)
-            fine = [hu, planes, unsquare(advice_hu, *hu.shape[-2:]), batch.shaded_hu, weights]
+            fine = [hu, planes, resized(advice_hu, *hu.shape[-2:]), batch.shaded_hu, weights]
             patch_hu, patch_planes, patch_advice_hu, shaded_hu, patch_weights = map(batch.in_patches, fine)
             coarse = [batch.reference_hu - batch.shaded_hu, density_share(batch.shaded_hu), weights]
-            wanted_hu, share, weights = (resized(square(part, 0), OVERVIEW_PX) for part in coarse)
+            wanted_hu, share, weights = (resized(part, OVERVIEW_PX) for part in coarse)
 
         fields_hu = resized(self.shading(hu, planes[:, :2], advice_hu), OVERVIEW_PX)
         detail_hu = self.detail(patch_hu, patch_planes, patch_advice_hu)
