@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -63,3 +64,25 @@ def test_the_example_files_load(path):
         "corediff", settings.preset, {"model": settings.model, "training": settings.training}
     )
     assert changed != load_recipe("corediff", settings.preset)
+
+
+def test_a_number_is_never_read_as_octal_or_as_a_time(tmp_path):
+    (tmp_path / "a.yaml").write_text("max_slices: 010")
+    assert parse_settings(DataSettings, read_settings(tmp_path / "a.yaml"), "a").max_slices == 10
+    (tmp_path / "b.yaml").write_text("max_slices: 1:30")
+    with pytest.raises(InputError, match="max_slices"):
+        parse_settings(DataSettings, read_settings(tmp_path / "b.yaml"), "b")
+
+
+def test_one_stage_can_be_changed_and_a_misspelt_one_is_refused():
+    preset = load_recipe("diffuce", "tiny").training.stages
+    stages = load_recipe(
+        "diffuce", "tiny", {"training": {"stages": {"bridge": {"share": 9}}}}
+    ).training.stages
+    assert stages == preset | {"bridge": replace(preset["bridge"], share=9)}
+    for wrong, message in (
+        ({"brige": {}}, "names 'brige'"),
+        ({"bridge": {"shares": 1}}, "Did you mean 'share'"),
+    ):
+        with pytest.raises(InputError, match=message):
+            load_recipe("diffuce", "tiny", {"training": {"stages": wrong}})

@@ -30,6 +30,15 @@ def test_the_demo_runs_a_whole_study(tmp_path, home):
     assert "lowers min_patients to 1" in finished.stderr and not home.exists()
 
 
+def test_the_demo_runs_diffuce(tmp_path):
+    write_phantom_site(tmp_path / "data" / "only", patients=3, slices=3, size_px=128)
+    demo = run_demo(tmp_path / "data", tmp_path / "out", method="diffuce", preset="tiny")
+    site = demo.sites["only"]
+    assert site.dose is None and min(site.global_psnr, site.calibrated_psnr) > site.input_psnr
+    (series,) = find_series(site.denoised).series
+    assert series.denoised and series.protocol.cone_beam
+
+
 def test_a_site_needs_a_patient_to_score(tmp_path):
     write_phantom_site(tmp_path / "data" / "small", patients=1)
     with pytest.raises(InputError, match="holds one patient"):

@@ -91,7 +91,7 @@ class Delivery(Fields):
 
 
 class Task(Record):
-    """Comes with the model's weights. It can name an installed method, but no code, path or address."""
+    """Comes with the model's weights. It can name an installed method and a backbone, but no code or download."""
 
     study: Hex
     recipe: dict[str, Any]

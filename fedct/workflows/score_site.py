@@ -51,7 +51,7 @@ def score_model(method: Method, held_out: Sequence[HeldOut], device: torch.devic
 def score_calibrated(
     site: SiteFolder, model: Model, held_out: Sequence[HeldOut], device: torch.device
 ) -> CalibratedScores:
-    """Score each series with its protocol's calibration, or else the newest of its kind; never one fitted on that patient."""
+    """Score each series with its protocol's calibration, or else the newest; never one fitted on that patient."""
     calibrations = calibrations_of(model, site)
     if not calibrations:
         raise InputError(

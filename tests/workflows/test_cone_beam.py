@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from fedct.config import build_method, load_recipe
+from fedct.core.hardware import CPU
 from fedct.core.methods.diffuce.alignment import bridge_shifts
 from fedct.core.physics.phantoms import generate_phantom
 from fedct.core.protocol import Protocol
@@ -18,6 +19,7 @@ from fedct.storage.model_file import load_model, save_model
 from fedct.workflows.calibrate import calibrate
 from fedct.workflows.denoise import denoise
 from fedct.workflows.evaluate import evaluate
+from fedct.workflows.score_site import score_calibrated
 from fedct.workflows.simulate import simulate
 from fedct.workflows.site_data import DataSettings, load_site_data
 from fedct.workflows.train import train
@@ -152,6 +154,7 @@ def test_a_site_with_both_methods_uses_the_one_that_fits(untrained, trained_mode
         "diffuce",
         "corediff",
     ]
+    assert calibrate(low / ct.name, ct, output=tmp_path / "fit.json")[0].calibration.method == "corediff"
     with pytest.raises(InputError, match="Denoise them apart"):
         denoise(tmp_path / "scans", tmp_path / "both")
     with pytest.raises(InputError, match="must be a CT"):
@@ -169,3 +172,35 @@ def test_registered_scans_train_as_pairs_and_are_never_a_reference(write, tmp_pa
     assert [one.simulated for one in load_site_data(tmp_path / "site", settings).training] == [True, True]
     with pytest.raises(InputError, match="only cone-beam"):
         load_site_data(tmp_path / "site/cbct", settings)
+
+
+def test_an_alignment_to_a_pair_serves_its_own_patient_alone(untrained, write, tmp_path, caplog):
+    site = SiteFolder.named("mayo")
+    site.model("diffuce").parent.mkdir(parents=True)
+    shutil.copy(untrained, site.model("diffuce"))
+    first, second = write("a/cbct", with_shading(CT.hu)), write("b/cbct", with_shading(OTHER.hu, 90), "two")
+    (own,) = calibrate(first, write("a/ct", CT.hu))
+    assert denoise(second.parent, tmp_path / "other").series[0].calibration is None
+    assert np.array_equal(pixels(tmp_path / "other"), pixels(second.parent))
+    calibrate(second, write("b/ct", OTHER.hu, "two"))
+    assert denoise(first.parent, tmp_path / "own").series[0].calibration == own.path
+    denoise(second.parent, tmp_path / "forced", calibration=own.path)
+    assert "another patient's shading" in caplog.text
+
+    write("third/ct", OTHER.hu, "three"), write("third/4/ct", CT.hu, "four")
+    held_out = load_site_data(tmp_path / "third", DataSettings(), "cone_beam").held_out
+    scores = score_calibrated(site, load_model(untrained), held_out, CPU)
+    assert scores.calibrated == scores.uncalibrated and not scores.protocol_matched
+
+
+def test_a_ct_slice_from_another_place_is_refused_and_the_right_one_named(untrained, write):
+    tall = np.concatenate([CT.hu, CT.hu[..., ::-1]]).clip(max=-1000 + 1000 * (CT.hu[:1] > -500))
+    cbct, ct = write("cbct", tall + 200 * np.sin(np.arange(192) / 2) * (tall > -500)), write("ct", tall)
+    with pytest.raises(InputError, match=f"do not register.*which is {ct}"):
+        calibrate(cbct, ct.with_name("00006.dcm"), model=untrained)
+
+
+def test_a_slice_of_air_is_refused(untrained, write, home):
+    with pytest.raises(InputError, match="nothing but air"):
+        calibrate(write("cbct", 0 * CT.hu - 1000), write("ct", CT.hu), model=untrained, unpaired=True)
+    assert not home.exists()
