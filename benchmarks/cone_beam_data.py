@@ -63,4 +63,4 @@ def aligned(method, scan, index):
 
     pair = (torch.from_numpy(hu[index]) for hu in (scan.cbct_hu, scan.ct_hu))
     fit = method.align(*pair, True, scan.pixel_mm, restore)
-    return Blend(schedule, fit.weights, fit.alignment)
+    return Blend(schedule, alignment=fit.alignment)

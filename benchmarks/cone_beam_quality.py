@@ -105,7 +105,7 @@ results = {
     "HU correction alone": field_corrected(scan, whole[[middle]]),
     "DiffuCE aligned": restored(method, scan.cbct_hu, blend),
 }
-print(f"Real CBCT, aligned on slice {middle}: kept {list(blend.alignment)}, weights {blend.weights}")
+print(f"Real CBCT, aligned on slice {middle}: kept {list(blend.alignment)}")
 show({name: [scan.scores(images_hu)] for name, images_hu in results.items()})
 for diameter_mm in (8, 20):
     lesions = lesion_shares(scan.cbct_hu[::3], scan.ct_hu[::3], scan.pixel_mm, diameter_mm, blend)

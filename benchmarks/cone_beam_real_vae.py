@@ -30,7 +30,7 @@ with tempfile.TemporaryDirectory() as scratch:
     small.scheduler().save_pretrained(folder / "scheduler")
     safetensors.torch.save_file({"prompts": small.prompts.detach()}, folder / PROMPTS_FILE)
     model = {"backbone": scratch, "image_px": 64, "denoiser": False, "correction": False}
-    training = {"batch_size": 2, "learning_rate": 0.002}
+    training = {"batch_size": 2, "learning_rate": 0.008}
     recipe = load_recipe("diffuce", "paper", {"model": model, "training": training})
     method = build_method("diffuce", recipe.model)
 

@@ -1,9 +1,8 @@
-"""A site's own correction of the HU, in front of the model: a slope and a smooth field, both bounded.
+"""A site's own correction of the HU: a slope and a smooth field, both bounded.
 
 Unbounded, a fit to a real scan erases the patient, because a constant image has a low error too.
 """
 
-from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 
 import numpy as np
@@ -16,7 +15,6 @@ from fedct.core.hounsfield import AIR_HU
 from fedct.core.imaging import box_mean
 from fedct.errors import InputError
 
-KEY = "hu_correction"
 _POWERS = [(a, b) for a in range(5) for b in range(5 - a)]  # up to the fourth order
 _RIMS_PX = (7, 21)  # a truncated field has a rim, which is too narrow for those powers
 _RIM_POWERS = [(a, b) for a, b in _POWERS if a + b <= 2]
@@ -46,19 +44,19 @@ class HuCorrection:
         excess_hu = (box_mean(hu, 3) + smooth_hu - _TISSUE_HU[0] / 2).clamp(min=0)
         return smooth_hu + torch.as_tensor(sum(terms[len(_POWERS) :])).clamp(max=0).maximum(-excess_hu)
 
-    def stored(self, strength: float = 1.0) -> dict[str, tuple[float, ...]]:
+    def stored(self, strength: float = 1.0) -> tuple[float, ...]:
         air_hu, slope, *bounds_hu, coefficients_hu = astuple(self)
         scaled = [strength * value for value in (air_hu, slope - 1, *bounds_hu, *coefficients_hu)]
-        return {KEY: (scaled[0], 1 + scaled[1], *scaled[2:])}
+        return (scaled[0], 1 + scaled[1], *scaled[2:])
 
 
-def corrected(hu: Tensor, inside: Tensor, alignment: Mapping[str, tuple[float, ...]]) -> Tensor:
-    """(B, 1, H, W) slices after the correction that an alignment holds, if any."""
-    if KEY not in alignment:
+def corrected(hu: Tensor, inside: Tensor, stored: tuple[float, ...] | None) -> Tensor:
+    """(B, 1, H, W) slices after a stored correction, if there is one."""
+    if stored is None:
         return hu
-    if len(alignment[KEY]) != 4 + _TERMS:
+    if len(stored) != 4 + _TERMS:
         raise InputError("The calibration's HU correction is damaged. Calibrate again.")
-    air_hu, slope, lowest_hu, highest_hu, *coefficients_hu = alignment[KEY]
+    air_hu, slope, lowest_hu, highest_hu, *coefficients_hu = stored
     field_hu = HuCorrection(air_hu, slope, lowest_hu, highest_hu, tuple(coefficients_hu)).field_hu(hu, inside)
     # Air keeps its place. Where tissue is dark, less sets it apart from air.
     share = ((box_mean(hu, 3) - AIR_HU) / ((-AIR_HU - field_hu) / 2).clamp(50, 500)).clamp(0, 1)

@@ -113,7 +113,7 @@ def fit_alignment(
     pixel_mm = (slices.low if paired else slices.normal).spacing_mm[0]
     aligned = restorer.method.align(slices.low_hu, ct_hu, paired, pixel_mm, restore)
     kept = bool(aligned.alignment)
-    blend = Blend(schedule, aligned.weights if kept else (), aligned.alignment)
+    blend = Blend(schedule, alignment=aligned.alignment)
     fit = Fit(blend, kept, aligned.loss_before, aligned.loss_after, aligned.notes)
     before_hu, after_hu = restore(slices.low_hu, {})[-1], blend.mix(restore(slices.low_hu, blend.alignment))
     return Fitted(fit, "MAE" if paired else "fat peak", paired, before_hu, after_hu, ct_hu)

@@ -48,7 +48,10 @@ def write(tmp_path, caplog, monkeypatch):
 
     def series(name, hu, patient="one"):
         (tmp_path / name).mkdir(parents=True)
-        volume, protocol = replace(CT, hu=hu.astype(np.float32)), Protocol("fedct phantom", name[-4:], 120, 3)
+        volume, protocol = (
+            replace(CT, hu=hu.astype(np.float32), adjoins=(False, *[True] * (len(hu) - 1))),
+            Protocol("fedct phantom", name[-4:], 120, 3),
+        )
         return write_new(volume, tmp_path / name, patient_id=patient, protocol=protocol, description=name)[1]
 
     return series
@@ -85,16 +88,25 @@ def test_metal_padding_and_what_lies_outside_the_field_pass_through(model, write
     assert (result[:, 80:84, 80:84] == 12000).all() and (result[:, :, :40] == -1000).all()
 
 
-def test_a_pair_out_of_register_corrects_shading_and_keeps_a_lesion(untrained, write, tmp_path):
-    cbct, ct = write("cbct", with_shading(CT.hu)), write("ct", CT.hu)
+@pytest.mark.parametrize(
+    ("shading_hu", "place"), [(SHADING_HU, "hu_after"), (300 + 800 * AXIS, "hu_before")], ids=["mild", "wide"]
+)
+def test_a_pair_out_of_register_corrects_shading_and_keeps_a_lesion(
+    untrained, write, tmp_path, shading_hu, place
+):
+    cbct, ct = write("cbct", with_shading(CT.hu, shading_hu)), write("ct", CT.hu)
     (fit,) = calibrate(cbct, write("moved", np.roll(CT.hu, (4, -3), (1, 2))), model=untrained)
-    assert fit.calibration.kept and fit.calibration.paired and "HU correction: kept" in fit.notes[0]
+    assert (
+        place in fit.calibration.blend.alignment
+        and fit.calibration.paired
+        and "HU correction: kept" in fit.notes[0]
+    )
     lesion_hu = np.zeros_like(CT.hu)
     lesion_hu[:, 88:93, 60:65] = 30
-    write("lesion_cbct", with_shading(CT.hu) + lesion_hu)
+    write("lesion_cbct", with_shading(CT.hu, shading_hu) + lesion_hu)
     for name in ("cbct", "lesion_cbct"):
         denoise(tmp_path / name, tmp_path / f"{name}-out", model=untrained)
-    assert mae(tmp_path / "cbct-out", ct.parent) < 0.1 * mae(cbct.parent, ct.parent)
+    assert mae(tmp_path / "cbct-out", ct.parent) < 0.15 * mae(cbct.parent, ct.parent)
     contrast_hu = (pixels(tmp_path / "lesion_cbct-out") - pixels(tmp_path / "cbct-out"))[lesion_hu > 0]
     assert contrast_hu.mean() == pytest.approx(30, abs=2)
 

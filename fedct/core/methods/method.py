@@ -20,7 +20,6 @@ Restore = Callable[[Tensor, Alignment], Tensor]
 @dataclass(frozen=True)
 class Aligned:
     alignment: Alignment  # empty if nothing helped
-    weights: tuple[float, ...]  # of the candidates
     loss_before: float | None  # in HU, on what was not fitted
     loss_after: float | None
     notes: tuple[str, ...]  # what was kept, for the user

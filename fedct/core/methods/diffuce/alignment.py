@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fedct.core.hounsfield import AIR_HU, BODY_HU
-from fedct.core.hu_correction import Peaks, corrected, fit_to_pair, fit_to_peaks
+from fedct.core.hu_correction import HuCorrection, Peaks, corrected, fit_to_pair, fit_to_peaks
 from fedct.core.imaging import chequerboard, field_of_view, resized
 from fedct.core.methods.diffuce.constraints import BONE_HU
 from fedct.core.methods.diffuce.latent_path import LatentPath
@@ -19,13 +19,18 @@ from fedct.core.methods.method import Aligned, Alignment, Restore
 from fedct.core.physics.cone_beam import ConeBeam, pseudo_cbct
 from fedct.errors import InputError
 
-_BRIDGE_KEY = "bridge"
+# A pair shows what the model leaves wrong, so its correction follows the model, unless the shading is beyond it.
+# A correction from the peaks is less sure, and goes first, where the model can still mend it.
+BEFORE, AFTER = "hu_before", "hu_after"
+_SHARE_KEY, _BRIDGE_KEY = "shading_share", "bridge"
 _BRIDGE_STEPS, _BRIDGE_RATE = 30, 3e-3
+_WIDEST_TRAINED_HU = 1000.0  # under wider shading, the model takes dark tissue for lung, and smooths it
+_STRENGTHS = (0.5, 1.0)
 _BLOCK_MM = 40.0
 _LEAST_GAIN, _LEAST_GAIN_HU = 0.05, 2.0
-_DEFAULT = (0.0, 0.0, 1.0)
-# After the site's own correction, the model's guess at the shading may be worth all, half or nothing.
-_BLENDS = (_DEFAULT, (0.0, 0.5, 0.5), (0.0, 1.0, 0.0))
+# Of the model's own shading correction, with a handicap. That correction follows the changes from slice to
+# slice, which one slice cannot judge, so half of it is kept unless another share is clearly better.
+_SHARES = {0.5: 1.0, 0.0: 1.15, 1.0: 1.15}
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,10 @@ class _Judge:
             for span in ((BONE_HU, torch.inf), (-torch.inf, BODY_HU))
         )
         return spared and after < min((1 - _LEAST_GAIN) * before, before - _LEAST_GAIN_HU)
+
+
+def shading_share(alignment: Alignment) -> float:
+    return sum(alignment.get(_SHARE_KEY, (1.0,)))
 
 
 def bridge_shifts(path: LatentPath, alignment: Alignment) -> dict[str, Tensor]:
@@ -82,7 +91,7 @@ def align(
         hu, correction = pseudo_cbct(ct_hu, pixel_mm, ConeBeam.draw(1, rng), rng), {}
     inside, (fitted, judged) = _inside(hu, ct_hu), _halves(hu, pixel_mm)
     device = path.backbone.prompts.device
-    aligned_hu = corrected(_batch(hu), field_of_view(_batch(hu)), correction)
+    aligned_hu = corrected(_batch(hu), field_of_view(_batch(hu)), correction.get(BEFORE))
     # The CT stands in only where it is fitted, so that nothing of the judged pixels is learnt.
     target_hu = torch.where(inside & fitted, _batch(ct_hu), aligned_hu)
     shifts = _fit_bridge(
@@ -90,11 +99,10 @@ def align(
     )
 
     judge = _Judge(ct_hu, inside & judged)
-    before_hu, after_hu = (_mix(restore(hu, correction | extra), fit.weights) for extra in ({}, shifts))
+    before_hu, after_hu = (restore(hu, correction | extra)[-1] for extra in ({}, shifts))
     if not judge.prefers(after_hu, before_hu):
         return Aligned(
             fit.alignment,
-            fit.weights,
             fit.loss_before,
             fit.loss_after,
             (*fit.notes, "Latent alignment: no gain, so not kept."),
@@ -102,7 +110,7 @@ def align(
     gain = judge.error_hu(after_hu) / judge.error_hu(before_hu)
     note = f"Latent alignment: kept, for {1 - gain:.0%} less error{'' if paired else ' on a simulated pair'}."
     loss_after = judge.error_hu(after_hu) if paired else fit.loss_after
-    return Aligned(fit.alignment | shifts, fit.weights, fit.loss_before, loss_after, (*fit.notes, note))
+    return Aligned(fit.alignment | shifts, fit.loss_before, loss_after, (*fit.notes, note))
 
 
 def _correct_by_pair(hu: Tensor, ct_hu: Tensor, pixel_mm: float, restore: Restore) -> Aligned:
@@ -111,31 +119,40 @@ def _correct_by_pair(hu: Tensor, ct_hu: Tensor, pixel_mm: float, restore: Restor
     if not (judge.region & (ct_hu > BODY_HU)).any():
         raise InputError("The slices share no part of a body. Choose a slice through the patient.")
     inside = field_of_view(_batch(hu))
-    first, second, whole = (
-        fit_to_pair(_batch(hu), _batch(ct_hu), inside, (judge.region & part)[None, None], pixel_mm)
-        for part in (*halves, judge.region)
-    )
-    global_hu, options = restore(hu, {})[-1], []
-    for strength in (0.5, 1.0):
-        crossed_hu = torch.where(
-            halves[1], restore(hu, first.stored(strength)), restore(hu, second.stored(strength))
-        )
-        options += [(_mix(crossed_hu, weights), strength, weights) for weights in _BLENDS]
+    _, clear_hu, global_hu = restore(hu, {})
+
+    def fits(image_hu: Tensor) -> list[HuCorrection]:
+        """To each half, and to the whole."""
+        parts = [(judge.region & part)[None, None] for part in (*halves, judge.region)]
+        return [fit_to_pair(_batch(image_hu), _batch(ct_hu), inside, part, pixel_mm) for part in parts]
+
+    options: list[
+        tuple[float, list[Tensor], Alignment]
+    ] = []  # a handicap, both halves' results, and the alignment
+    *crossed, whole = fits(hu)
+    if whole.highest_hu - whole.lowest_hu > _WIDEST_TRAINED_HU:
+        for strength in _STRENGTHS:
+            results_hu = [restore(hu, {BEFORE: one.stored(strength)})[1] for one in crossed]
+            options.append((1.0, results_hu, {BEFORE: whole.stored(strength), _SHARE_KEY: (0.0,)}))
+    else:
+        for share, handicap in _SHARES.items():
+            *crossed, whole = fits(image_hu := torch.lerp(clear_hu, global_hu, share))
+            for strength in _STRENGTHS:
+                results_hu = [
+                    corrected(_batch(image_hu), inside, one.stored(strength))[0, 0] for one in crossed
+                ]
+                options.append((handicap, results_hu, {AFTER: whole.stored(strength), _SHARE_KEY: (share,)}))
+
+    judged = [(handicap, torch.where(halves[1], *results_hu), one) for handicap, results_hu, one in options]
+    judged.sort(key=lambda option: option[0] * judge.error_hu(option[1]))
     before_hu = judge.error_hu(global_hu)
-    options.sort(key=lambda option: judge.error_hu(option[0]))
-    for result_hu, strength, weights in options:
+    for _, result_hu, alignment in judged:
         if judge.prefers(result_hu, global_hu):
-            note = (
-                f"HU correction: kept, with slope {1 + strength * (whole.slope - 1):.2f} and a field from "
-                f"{strength * whole.lowest_hu:+.0f} to {strength * whole.highest_hu:+.0f} HU."
-            )
-            return Aligned(whole.stored(strength), weights, before_hu, judge.error_hu(result_hu), (note,))
+            _, slope, low_hu, high_hu, *_ = alignment.get(BEFORE) or alignment[AFTER]
+            note = f"HU correction: kept, with slope {slope:.2f} and a field from {low_hu:+.0f} to {high_hu:+.0f} HU."
+            return Aligned(alignment, before_hu, judge.error_hu(result_hu), (note,))
     return Aligned(
-        {},
-        _DEFAULT,
-        before_hu,
-        judge.error_hu(options[0][0]),
-        ("HU correction: no clear gain, so not kept.",),
+        {}, before_hu, judge.error_hu(judged[0][1]), ("HU correction: no clear gain, so not kept.",)
     )
 
 
@@ -146,28 +163,24 @@ def _correct_by_peaks(hu: Tensor, ct_hu: Tensor, restore: Restore) -> Aligned:
     correction = fit_to_peaks(Peaks.of(_batch(candidates_hu[1])), ct)
     if correction is None or ct.fat_hu is None or ct.tissue_hu is None:
         note = "HU correction: not fitted, because a slice shows no clear peaks of air, fat and soft tissue."
-        return Aligned({}, _DEFAULT, None, None, (note,))
+        return Aligned({}, None, None, (note,))
     before, after = (
         Peaks.of(_batch(candidates_hu[-1])),
-        Peaks.of(_batch(restore(hu, correction.stored())[-1])),
+        Peaks.of(_batch(restore(hu, {BEFORE: correction.stored()})[-1])),
     )
     if before.fat_hu is None or before.tissue_hu is None or after.fat_hu is None or after.tissue_hu is None:
-        return Aligned(
-            {}, _DEFAULT, None, None, ("HU correction: not kept, because no peak of fat can check it.",)
-        )
+        return Aligned({}, None, None, ("HU correction: not kept, because no peak of fat can check it.",))
     before_hu, after_hu = abs(before.fat_hu - ct.fat_hu), abs(after.fat_hu - ct.fat_hu)
     if (
         after_hu > before_hu - 10
         or abs(after.tissue_hu - ct.tissue_hu) > abs(before.tissue_hu - ct.tissue_hu) + 5
     ):
-        return Aligned(
-            {}, _DEFAULT, before_hu, after_hu, ("HU correction: no clear gain on fat, so not kept.",)
-        )
+        return Aligned({}, before_hu, after_hu, ("HU correction: no clear gain on fat, so not kept.",))
     note = (
         f"HU correction: kept, with slope {correction.slope:.2f} and offset {correction.lowest_hu:+.0f} HU."
     )
     note += " Only fat checks it, so it is unverified."
-    return Aligned(correction.stored(), _DEFAULT, before_hu, after_hu, (note,))
+    return Aligned({BEFORE: correction.stored()}, before_hu, after_hu, (note,))
 
 
 def _fit_bridge(path: LatentPath, image: Tensor, target_image: Tensor, fitted: Tensor) -> Alignment:
@@ -202,7 +215,3 @@ def _halves(hu: Tensor, pixel_mm: float) -> list[Tensor]:
 
 def _batch(hu: Tensor) -> Tensor:
     return hu.nan_to_num(AIR_HU)[None, None]
-
-
-def _mix(candidates_hu: Tensor, weights: tuple[float, ...]) -> Tensor:
-    return torch.tensordot(candidates_hu.new_tensor(weights), candidates_hu, 1)

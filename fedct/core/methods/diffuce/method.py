@@ -10,7 +10,7 @@ from fedct.core.hounsfield import AIR_HU, BODY_HU
 from fedct.core.hu_correction import corrected
 from fedct.core.imaging import field_of_view, resized
 from fedct.core.methods.diffuce import losses
-from fedct.core.methods.diffuce.alignment import align, bridge_shifts
+from fedct.core.methods.diffuce.alignment import AFTER, BEFORE, align, bridge_shifts, shading_share
 from fedct.core.methods.diffuce.constraints import constraints
 from fedct.core.methods.diffuce.correction import OVERVIEW_PX, Detail, Shading, density_share, spread
 from fedct.core.methods.diffuce.latent_path import LatentPath
@@ -93,20 +93,24 @@ class DiffuCE(Method):
     def candidates(
         self, degraded_hu: Tensor, schedule: tuple[int, ...], alignment: Alignment | None = None
     ) -> Tensor:
-        """The aligned input; that without streaks and noise; and that without the shading too."""
+        """The input; that without streaks and noise; and that without the shading too."""
+        alignment = alignment or {}
         rows, columns = degraded_hu.shape[-2:]
         inside = field_of_view(degraded_hu)
-        hu = corrected(degraded_hu, inside, alignment or {})
+        hu = corrected(degraded_hu, inside, alignment.get(BEFORE))
         planes = constraints(hu, self.settings.constraints)
-        advice_hu = self._advice_hu(hu, planes, len(schedule), bridge_shifts(self.path, alignment or {}))
+        advice_hu = self._advice_hu(hu, planes, len(schedule), bridge_shifts(self.path, alignment))
         if self.settings.correction:
             clear_hu = hu + self.detail(hu, planes, resized(advice_hu, rows, columns))
             fields_hu = resized(self.shading(hu, planes[:, :2], advice_hu), rows, columns)
-            final_hu = clear_hu + spread(fields_hu, density_share(clear_hu))
+            final_hu = clear_hu + shading_share(alignment) * spread(fields_hu, density_share(clear_hu))
         else:
             decoded_hu = resized(hu, self.settings.image_px) + advice_hu
             clear_hu = final_hu = resized(decoded_hu, rows, columns)
-        estimates_hu = torch.cat([hu, clear_hu, final_hu], dim=1).maximum(degraded_hu.clamp(max=AIR_HU - 24))
+        final_hu = corrected(final_hu, inside, alignment.get(AFTER))
+        estimates_hu = torch.cat([degraded_hu, clear_hu, final_hu], dim=1).maximum(
+            degraded_hu.clamp(max=AIR_HU - 24)
+        )
         return torch.where(inside, estimates_hu, degraded_hu)
 
     def align(
