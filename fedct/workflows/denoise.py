@@ -97,9 +97,16 @@ def denoise(
         blend = entry[1].blend if entry else Blend(schedule)
         if one.protocol.cone_beam and chosen.method.degradation != "cone_beam":
             log.warning("%s is a cone-beam scan, for which --method diffuce is made.", one.paths[0].parent)
+        if chosen.method.degradation == "cone_beam" and not one.protocol.cone_beam:
+            log.warning(
+                "Nothing marks %s as a cone-beam scan. On a CT, this model can shift the HU.",
+                one.paths[0].parent,
+            )
         weights = "/".join(f"{weight:.3f}" for weight in blend.weights)
         state = (
-            f"calibrated for {entry[1].objective} ({weights})" if entry and entry[1].kept else "uncalibrated"
+            f"calibrated for {entry[1].objective} ({weights or 'aligned'})"
+            if entry and entry[1].kept
+            else "uncalibrated"
         )
         text = (
             f"Denoised by fedct: {chosen.method.name} model {chosen.id}, {len(blend.schedule)} steps, {state}"

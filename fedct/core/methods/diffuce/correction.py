@@ -13,6 +13,7 @@ from fedct.core.hounsfield import AIR_HU, BODY_HU
 from fedct.core.imaging import box_mean, resized
 
 OVERVIEW_PX = 128
+_TRUSTED_HU = (25.0, 40.0)
 _SHADING_UNIT_HU, _DETAIL_UNIT_HU = 150.0, 60.0
 
 
@@ -108,3 +109,12 @@ class Detail(nn.Module):
 def spread(fields_hu: Tensor, share: Tensor) -> Tensor:
     """One correction from the body's and the air's fields."""
     return torch.lerp(fields_hu[:, 1:], fields_hu[:, :1], share)
+
+
+def trusted(shading_hu: Tensor, body: Tensor) -> Tensor:
+    """Fade out a slice's correction if it is smaller than its own usual error, so that a clean CT keeps its HU."""
+    size_hu = (shading_hu.abs() * body).sum((2, 3), keepdim=True) / body.sum((2, 3), keepdim=True).clamp(
+        min=1
+    )
+    low_hu, high_hu = _TRUSTED_HU
+    return shading_hu * ((size_hu - low_hu) / (high_hu - low_hu)).clamp(0, 1)

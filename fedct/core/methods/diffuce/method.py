@@ -12,7 +12,7 @@ from fedct.core.imaging import field_of_view, resized
 from fedct.core.methods.diffuce import losses
 from fedct.core.methods.diffuce.alignment import AFTER, BEFORE, align, bridge_shifts, shading_share
 from fedct.core.methods.diffuce.constraints import constraints
-from fedct.core.methods.diffuce.correction import OVERVIEW_PX, Detail, Shading, density_share, spread
+from fedct.core.methods.diffuce.correction import OVERVIEW_PX, Detail, Shading, density_share, spread, trusted
 from fedct.core.methods.diffuce.latent_path import LatentPath
 from fedct.core.methods.diffuce.settings import MOST_STEPS, DiffuCESettings
 from fedct.core.methods.method import Aligned, Alignment, Method, Objective, Restore, Stage
@@ -103,7 +103,8 @@ class DiffuCE(Method):
         if self.settings.correction:
             clear_hu = hu + self.detail(hu, planes, resized(advice_hu, rows, columns))
             fields_hu = resized(self.shading(hu, planes[:, :2], advice_hu), rows, columns)
-            final_hu = clear_hu + shading_share(alignment) * spread(fields_hu, density_share(clear_hu))
+            shading_hu = trusted(spread(fields_hu, density_share(clear_hu)), hu > BODY_HU)
+            final_hu = clear_hu + shading_share(alignment) * shading_hu
         else:
             decoded_hu = resized(hu, self.settings.image_px) + advice_hu
             clear_hu = final_hu = resized(decoded_hu, rows, columns)

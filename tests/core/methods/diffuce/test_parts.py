@@ -5,6 +5,7 @@ import torch
 
 from fedct.config import build_method, load_recipe
 from fedct.core.methods.diffuce.constraints import constraints, low_band
+from fedct.core.methods.diffuce.correction import trusted
 from fedct.core.methods.diffuce.losses import alignment_loss
 from fedct.core.physics.phantoms import generate_phantom
 from tests.core.methods.test_contract import shaken
@@ -85,3 +86,8 @@ def test_stages_come_in_order_and_adapters_train_b_alone():
 def test_a_uniform_slice_gives_finite_values_and_air_stays_air(hu):
     output = result(shaken(tiny()), torch.full((1, 1, 30, 50), hu))
     assert output.isfinite().all() and (hu > -1000 or (output == hu).all())
+
+
+def test_a_small_shading_correction_is_dropped_and_a_large_one_kept():
+    shading = torch.tensor([20.0, -90]).view(2, 1, 1, 1).expand(2, 1, 4, 4)
+    assert trusted(shading, torch.ones(2, 1, 4, 4, dtype=bool))[:, 0, 0, 0].tolist() == [0, -90]
