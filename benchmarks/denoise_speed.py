@@ -24,7 +24,10 @@ parser.add_argument("series", type=Path)
 parser.add_argument("models", type=Path, nargs="+")
 parser.add_argument("--slices", type=int, default=4)
 arguments = parser.parse_args()
-series, device = find_series(arguments.series).series[0], choose_device()
+series, device = (
+    find_series(arguments.series).series[0],
+    torch.device("cuda" if torch.cuda.is_available() else "cpu"),
+)
 indices = range(min(arguments.slices, len(series)))
 
 
@@ -43,9 +46,10 @@ def timed(slices_hu):
     return np.stack(list(slices_hu)), (time.perf_counter() - start_s) / len(indices)
 
 
-for path in arguments.models:
-    plain_hu, plain_s = timed(authors_way(load_model(path).method))
-    restorer = Restorer(load_model(path).method, device)
+# These go first, because choosing a device tunes the memory allocator for the rest of the process.
+plain = [timed(authors_way(load_model(path).method)) for path in arguments.models]
+for path, (plain_hu, plain_s) in zip(arguments.models, plain, strict=True):
+    restorer = Restorer(load_model(path).method, choose_device())
     ours_hu, ours_s = timed(restorer.restore(series.read, series.adjoins, indices=indices))
     input_hu = series.volume(indices).hu
     body = (input_hu > BODY_HU) & (input_hu < restorer.method.hu_range[1])

@@ -143,7 +143,7 @@ def _correct_by_pair(hu: Tensor, ct_hu: Tensor, pixel_mm: float, restore: Restor
                 ]
                 options.append((handicap, results_hu, {AFTER: whole.stored(strength), _SHARE_KEY: (share,)}))
 
-    judged = [(handicap, torch.where(halves[1], *results_hu), one) for handicap, results_hu, one in options]
+    judged = [(handicap, first.where(halves[1], second), one) for handicap, (first, second), one in options]
     judged.sort(key=lambda option: option[0] * judge.error_hu(option[1]))
     before_hu = judge.error_hu(global_hu)
     for _, result_hu, alignment in judged:
