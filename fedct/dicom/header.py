@@ -231,7 +231,7 @@ def _parse_shared(syntax: str, values: tuple[bytes | None, ...]) -> Shared:
             kvp=fields.positive("KVP"),
             thickness_mm=fields.positive("SliceThickness"),
             cone_beam=any(
-                _CONE_BEAM_WORDS.search(fields.words(keyword))
+                _CONE_BEAM_WORDS.search(fields.text(keyword))
                 for keyword in ("ImageType", "ManufacturerModelName", "SeriesDescription")
             ),
         ),

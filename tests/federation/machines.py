@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -60,6 +61,8 @@ class Machine(ExitStack):
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
+                # A shell's background job ignores Ctrl+C, and would pass that on.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
         self.enter_context(process)
         self.callback(process.kill)

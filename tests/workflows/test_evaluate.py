@@ -70,6 +70,7 @@ def test_the_command_names_its_window_and_counts(sets):
         "rmse": 10,
         "mae": 10,
         "window": [-160, 240],
+        "body": False,
         "patients": 1,
         "slices": 3,
     }

@@ -77,7 +77,14 @@ def test_memory_is_bounded_by_max_slices(site):
 def test_training_beats_the_input_and_can_go_on_from_a_model(site, tmp_path):
     first = train(site, tmp_path / "first", preset="tiny", dose_fraction=0.1)
     assert first.scores.patients == 1 and first.scores.restored.psnr > first.scores.input.psnr + 2
-    second = train(site, tmp_path / "second", init=first.model, steps=1, dose_fraction=0.1)
+    second = train(
+        site,
+        tmp_path / "second",
+        init=first.model,
+        steps=1,
+        dose_fraction=0.1,
+        config={"training": {"learning_rate": 1e-4}},
+    )
     assert second.scores.restored.psnr > first.scores.input.psnr + 2
 
 
