@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -52,10 +51,12 @@ def report_scores(
     device = choose_device(settings.device)
     scored = []
     for model in models:
-        # One slice of each training series is as little as can be prepared.
         data = load_site_data(
-            *(settings.data, replace(settings, max_slices=1), model.method.degradation),
+            settings.data,
+            settings,
+            model.method.degradation,
             split_file=state.folder.split,
+            scoring_only=True,
             device=device,
             progress=progress,
         )

@@ -52,7 +52,9 @@ def matching_calibration(
     calibrations: list[tuple[Path, Calibration]], protocol: Protocol, patient: str
 ) -> tuple[Path, Calibration] | None:
     """The newest of those made for this protocol, so that calibrating again replaces an earlier result."""
-    return next(
-        (entry for entry in calibrations if entry[1].protocol.matches(protocol) and entry[1].suits(patient)),
-        None,
-    )
+    matches = [
+        entry for entry in calibrations if entry[1].protocol.matches(protocol) and entry[1].suits(patient)
+    ]
+    if any(one.is_personal for _, one in matches):  # what was fitted on others does not replace that
+        matches = [entry for entry in matches if patient in entry[1].patients]
+    return next(iter(matches), None)

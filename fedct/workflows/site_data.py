@@ -87,6 +87,7 @@ def load_site_data(
     degradation: Degradation = "low_dose",
     *,
     split_file: Path | None = None,
+    scoring_only: bool = False,
     device: torch.device = CPU,
     progress: Progress = silent,
 ) -> SiteData:
@@ -100,8 +101,9 @@ def load_site_data(
         [one for p in side for one in sources[p]] for side in (split.training, split.held_out)
     )
 
+    to_train = [] if scoring_only else to_train
     available = sum(len(one.indices) for one in to_train)
-    share = min(1.0, settings.max_slices / available)
+    share = min(1.0, settings.max_slices / max(1, available))
     scored = min(_MOST_SCORED_PER_SERIES, max(1, settings.scored_slices // max(1, len(to_score))))
     training, trained, held_out = [], set(), []
     for source in tracked(to_train + to_score, "Preparing series", len(to_train + to_score), progress):
@@ -117,12 +119,14 @@ def load_site_data(
                 trained.add(patient)
         except InputError as error:
             log.warning("Left out a series. %s", error)
+    data = SiteData(training, len(trained), held_out, degradation)
+    if scoring_only:
+        return data
     if not training:
         raise InputError(
             f"None of the series in {folder} that would train could be read. See the reasons above."
         )
 
-    data = SiteData(training, len(trained), held_out, degradation)
     pairs = sum(not one.simulated for one in training)
     log.info(
         "Training patients: %d, with %d of their %d slices (real pairs: %d series; simulated %s: %d). "

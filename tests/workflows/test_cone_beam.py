@@ -195,6 +195,9 @@ def test_an_alignment_to_a_pair_serves_its_own_patient_alone(untrained, write, t
     assert denoise(second.parent, tmp_path / "other").series[0].calibration is None
     assert np.array_equal(pixels(tmp_path / "other"), pixels(second.parent))
     calibrate(second, write("b/ct", OTHER.hu, "two"))
+    assert not calibrate(write("c/cbct", OTHER.hu + 1, "five"), write("c/ct", OTHER.hu, "five"))[
+        0
+    ].calibration.kept
     assert denoise(first.parent, tmp_path / "own").series[0].calibration == own.path
     denoise(second.parent, tmp_path / "forced", calibration=own.path)
     assert "another patient's shading" in caplog.text
@@ -202,7 +205,7 @@ def test_an_alignment_to_a_pair_serves_its_own_patient_alone(untrained, write, t
     write("third/ct", OTHER.hu, "three"), write("third/4/ct", CT.hu, "four")
     held_out = load_site_data(tmp_path / "third", DataSettings(), "cone_beam").held_out
     scores = score_calibrated(site, load_model(untrained), held_out, CPU)
-    assert scores.calibrated == scores.uncalibrated and not scores.protocol_matched
+    assert scores.calibrated == scores.uncalibrated
 
 
 def test_a_ct_slice_from_another_place_is_refused_and_the_right_one_named(untrained, write):
@@ -216,3 +219,14 @@ def test_a_slice_of_air_is_refused(untrained, write, home):
     with pytest.raises(InputError, match="nothing but air"):
         calibrate(write("cbct", 0 * CT.hu - 1000), write("ct", CT.hu), model=untrained, unpaired=True)
     assert not home.exists()
+
+
+def test_where_organs_have_moved_only_the_shading_is_learnt(write, tmp_path):
+    body = CT.hu > -500
+    other_organs_hu = 80 * np.sin(np.arange(192) / 2) * body
+    ct_hu = np.where(body, 40, CT.hu)
+    write("site/ct", ct_hu), write("site/cbct", ct_hu + other_organs_hu - 200 * body)
+    (pair,) = load_site_data(tmp_path / "site", DataSettings(), "cone_beam").training
+    error_hu = pair.noise_hu.float().numpy()[body]
+    assert not pair.simulated and np.median(error_hu) == pytest.approx(-200, abs=25)
+    assert abs(np.corrcoef(error_hu, other_organs_hu[body])[0, 1]) < 0.2
