@@ -13,12 +13,13 @@ from fedct.core.imaging import field_of_view
 from fedct.core.physics.cone_beam import ConeBeam, streaks_and_noise
 from fedct.core.physics.low_dose import floor_of, missing_noise, with_noise
 from fedct.core.protocol import Protocol
-from fedct.core.registration import LEAST_OVERLAP, overlap
+from fedct.core.registration import overlap
 from fedct.core.slices import TrainingSeries
 from fedct.core.volume import Hu, Volume, spread_runs
 from fedct.workflows.find_pairs import Source
 from fedct.workflows.simulate import as_cone_beam, scanner_of
 
+_EXACT_OVERLAP = 0.7  # learning pixel by pixel needs a closer match than registering does
 _SCORING_RUN = 5  # a scored slice with two neighbours on each side
 
 
@@ -87,7 +88,7 @@ class ConeBeamSeries:
 
         def error_of(index: int) -> Tensor:
             hu = reference_hu[index]
-            if cbct_hu is not None and overlap(cbct_hu[index], hu, pixel_mm) >= LEAST_OVERLAP:
+            if cbct_hu is not None and overlap(cbct_hu[index], hu, pixel_mm) >= _EXACT_OVERLAP:
                 return cbct_hu[index] - hu
             fine_hu = streaks_and_noise(hu.to(self.device), pixel_mm, ConeBeam.draw(1, rng), rng).cpu()
             return fine_hu if cbct_hu is None else fine_hu + _shading_hu(cbct_hu[index], hu, pixel_mm)
