@@ -21,9 +21,8 @@ _RIM_POWERS = [(a, b) for a, b in _POWERS if a + b <= 2]
 _TERMS = len(_POWERS) + len(_RIMS_PX) * len(_RIM_POWERS)
 _SLOPES = (0.85, 1.15)
 _LARGEST_FIELD_HU = 1000.0
-_LEAST_AGREEMENT = (
-    0.9  # where a pair agrees less, a fitted slope tells how the anatomy moved, not the contrast
-)
+# Where a pair agrees less, a fitted slope tells how the anatomy moved, not the contrast.
+_LEAST_AGREEMENT = 0.9
 _RIDGE = 1e-5
 _TISSUE_HU = (-250.0, 250.0)
 _PEAK_BIN_HU = 5

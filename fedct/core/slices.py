@@ -15,13 +15,8 @@ from fedct.core.volume import context_indices
 _CELL_PX = 16
 _AIR_WEIGHT = 0.25  # how often a patch lands in air, relative to the body
 _LONE_SHARE = 0.2  # of neighbours replaced by the slice itself, as at the end of a series
-_NEIGHBOUR_STRIDES = (
-    1,
-    1,
-    1,
-    2,
-    4,
-)  # drawn evenly: anatomy changes more between another site's thicker slices
+# Drawn evenly: anatomy changes more between another site's thicker slices.
+_NEIGHBOUR_STRIDES = (1, 1, 1, 2, 4)
 _NOISE_SHIFT_PX = 24
 
 

@@ -113,7 +113,8 @@ class Coordinator:
         self._gathered = True
 
     def _run_round(self, model: GlobalModel, number: int) -> None:
-        plan, parameters, step = self._study.plan, model.stage.parameters(), model.rounds_done
+        plan, stage, step = self._study.plan, model.stage, model.rounds_done
+        parameters = stage.parameters()
         started_s = time.monotonic()
 
         def accept(reply: Reply, envelope: Envelope) -> _Update:
@@ -122,14 +123,14 @@ class Coordinator:
             return _Update(unflatten(envelope.values, parameters), reply.training_slices, _plain(reply))
 
         score, index = step % self._settings.score_every == 0, model.stage_index
-        base_sha256 = base_digest(model.method, model.stage)
+        base_sha256 = base_digest(model.method, stage)
 
         @functools.cache
         def task_for(held: int | None) -> Envelope:
             """A site that has trained in an earlier round gets only the stages that have changed since."""
             carried = None if held is None else tuple(name for name, _ in model.plan.stages[held : index + 1])
             work = Training(
-                stage=model.stage.name,
+                stage=stage.name,
                 first_step=model.first_step,
                 stage_steps=model.stage_steps,
                 carried=carried,
@@ -143,7 +144,7 @@ class Coordinator:
             return Envelope(task.encode(), flatten(carried_state(model.method, carried)))
 
         if model.first_step == 0:
-            log.info("Next, %s trains its stage %s.", model.recipe.method, model.stage)
+            log.info("Next, %s trains its stage %s.", model.recipe.method, stage)
         exchange = Exchange(self._link, lambda session: task_for(self._held_stages.get(session)), accept)
         updates = self._await_updates(exchange)
         sites = sorted(updates)  # a fixed order makes the sum repeatable

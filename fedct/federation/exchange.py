@@ -26,20 +26,17 @@ class Exchange(Generic[T]):
         self.faults: dict[str, str] = {}
 
     def ask(self, online: Mapping[str, Session]) -> None:
-        due = {
-            session: self._task(session)
-            for site, session in online.items()
-            if self._asked.get(site) != session
-        }
-        # Sites that get the same task share one copy of it.
-        tasks = {id(task): task for task in due.values()}.values()
-        for ticket in (
-            t for task in tasks for t in self._link.send([s for s in due if due[s] is task], task)
-        ):
-            site = ticket.session.site
-            if site in self._open:
-                self._link.close(self._open[site])
-            self._asked[site], self._open[site] = ticket.session, ticket
+        due: dict[int, tuple[Envelope, list[Session]]] = {}  # sites that get the same task share one copy
+        for site, session in online.items():
+            if self._asked.get(site) != session:
+                task = self._task(session)
+                due.setdefault(id(task), (task, []))[1].append(session)
+        for task, sessions in due.values():
+            for ticket in self._link.send(sessions, task):
+                site = ticket.session.site
+                if site in self._open:
+                    self._link.close(self._open[site])
+                self._asked[site], self._open[site] = ticket.session, ticket
 
     def asked(self, site: str) -> Session:
         return self._asked[site]

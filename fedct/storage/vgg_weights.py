@@ -1,6 +1,5 @@
 """VGG16's weights, from a folder or from the Hugging Face Hub."""
 
-import os
 from pathlib import Path
 
 import safetensors
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from fedct.core.perceptual import TENSOR_NAMES
 from fedct.errors import InputError
+from fedct.telemetry import switch_off_telemetry
 
 DEFAULT_VGG = "timm/vgg16.tv_in1k"
 _FILE_NAME = "model.safetensors"
@@ -28,7 +28,7 @@ def load_vgg(source: str) -> dict[str, Tensor]:
 
 
 def _download(hub_id: str) -> Path:
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # read on import
+    switch_off_telemetry()  # the hub's client reads this on import
     from huggingface_hub import hf_hub_download
 
     try:

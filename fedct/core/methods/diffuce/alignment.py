@@ -4,7 +4,7 @@ Each is kept only if the final image gains on pixels that it did not fit.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -101,12 +101,7 @@ def align(
     judge = _Judge(ct_hu, inside & judged)
     before_hu, after_hu = (restore(hu, correction | extra)[-1] for extra in ({}, shifts))
     if not judge.prefers(after_hu, before_hu):
-        return Aligned(
-            fit.alignment,
-            fit.loss_before,
-            fit.loss_after,
-            (*fit.notes, "Latent alignment: no gain, so not kept."),
-        )
+        return replace(fit, notes=(*fit.notes, "Latent alignment: no gain, so not kept."))
     gain = judge.error_hu(after_hu) / judge.error_hu(before_hu)
     note = f"Latent alignment: kept, for {1 - gain:.0%} less error{'' if paired else ' on a simulated pair'}."
     loss_after = judge.error_hu(after_hu) if paired else fit.loss_after
@@ -126,9 +121,8 @@ def _correct_by_pair(hu: Tensor, ct_hu: Tensor, pixel_mm: float, restore: Restor
         parts = [(judge.region & part)[None, None] for part in (*halves, judge.region)]
         return [fit_to_pair(_batch(image_hu), _batch(ct_hu), inside, part, pixel_mm) for part in parts]
 
-    options: list[
-        tuple[float, list[Tensor], Alignment]
-    ] = []  # a handicap, both halves' results, and the alignment
+    # Each has a handicap, both halves' results, and the alignment.
+    options: list[tuple[float, list[Tensor], Alignment]] = []
     *crossed, whole = fits(hu)
     if whole.highest_hu - whole.lowest_hu > _WIDEST_TRAINED_HU:
         for strength in _STRENGTHS:

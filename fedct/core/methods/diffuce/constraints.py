@@ -1,14 +1,16 @@
 """What must survive the diffusion: lucent areas, bone and the wavelet low band, always from the input."""
 
 from collections.abc import Collection
+from typing import get_args
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fedct.core.imaging import box_mean
+from fedct.core.methods.diffuce.settings import Constraint
 
-NAMES = ("lucent", "bone", "wavelet")
+NAMES = get_args(Constraint)
 LUCENT_HU, BONE_HU = -300.0, 200.0
 _BIOR_2_6 = (-5, 10, 34, -78, -123, 324, 700, 324, -123, -78, 34, 10, -5)  # its low pass, times 1024 / √2
 

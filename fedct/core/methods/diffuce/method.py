@@ -20,9 +20,8 @@ from fedct.errors import InputError
 
 _LOSS_UNIT_HU = 50.0
 _AIR_WEIGHT = 0.3
-_UNADVISED_SHARE = (
-    0.5  # of steps in which the correction learns without the latent path, and so never leans on it
-)
+# Of steps in which the correction learns without the latent path, and so never leans on it.
+_UNADVISED_SHARE = 0.5
 
 
 class DiffuCE(Method):
@@ -52,9 +51,8 @@ class DiffuCE(Method):
             return objective(loss, f"path.{name}.", only="lora_B")
 
         def begin_guidance() -> None:
-            for guide in path.guides:
-                copied = {k: v for k, v in path.backbone.unet.state_dict().items() if k in guide.state_dict()}
-                guide.load_state_dict(copied, strict=False)
+            for guide in path.guides:  # each takes the layers that it shares with the U-Net
+                guide.load_state_dict(path.backbone.unet.state_dict(), strict=False)
 
         critic = (adapter(self._critic_loss, "critic"),) if settings.adversarial_weight else ()
         prior = objective(self._denoiser_loss, "path.backbone.unet.", "path.backbone.prompts")

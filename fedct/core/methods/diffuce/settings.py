@@ -1,7 +1,7 @@
 """What describes a DiffuCE model. docs/diffuce.md explains each setting."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from fedct.core.limits import require_within
 
@@ -18,7 +18,7 @@ class DiffuCESettings:
     rank: int = 8  # of each LoRA
     start_step: int = 200  # the time step to which sampling noises the latent
     sampling_steps: int = 1
-    constraints: tuple[Constraint, ...] = ("lucent", "bone", "wavelet")
+    constraints: tuple[Constraint, ...] = get_args(Constraint)
     control_scales: tuple[float, ...] = (1.0,)  # none, one ControlNet for all constraints, or one for each
     guidance_weight: float = 0.0  # w in eq. 10
     guidance_on: Literal["constraints", "prompt"] = "constraints"
