@@ -50,7 +50,7 @@ sampler, held_out = (
 )
 cbct_hu, ct_hu = (
     torch.from_numpy(np.concatenate(side))[:, None].nan_to_num(-1000).to(device)
-    for side in zip(*((one.degraded.hu, one.reference_hu) for one in held_out), strict=True)
+    for side in zip(*((low.hu, hu) for low, hu in (one.load() for one in held_out)), strict=True)
 )
 cbct, ct, planes = (
     method.overview(cbct_hu),

@@ -29,18 +29,25 @@ def measure(*words):
 
 
 print(measure("--help"))
-scan = generate_phantom(0, slices=3, size_px=512).scan
-for slices in (30, 300):
+scan = generate_phantom(0, slices=1, size_px=512).scan
+for slices in map(int, sys.argv[2:] or (300, 3000)):
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["FEDCT_HOME"], folder = scratch, Path(scratch)
         (folder / "ct").mkdir()
-        volume = replace(
-            scan, hu=np.tile(scan.hu, (slices // 3, 1, 1)), adjoins=(False, *[True] * (slices - 1))
-        )
+        slices_hu = np.broadcast_to(scan.hu, (slices, *scan.hu.shape[1:]))
+        volume = replace(scan, hu=slices_hu, adjoins=(False, *[True] * (slices - 1)))
         write_new(volume, folder / "ct", patient_id="a", protocol=Protocol(thickness_mm=3), description="")
-        results = [
-            measure("simulate", folder / "ct", "-o", folder / "low", "--dose", 0.25),
-            measure("denoise", folder / "low", "-o", folder / "out", "--model", sys.argv[1]),
-            measure("evaluate", folder / "out", "--reference", folder / "ct"),
-        ]
-        print(f"{slices} slices:", "; ".join(results), flush=True)
+        (config := folder / "config.yaml").write_text("data: {memory_mb: 200}")
+        training = ("--preset", "tiny", "--steps", 300, "--config", config)
+        for words in (
+            ("denoise", folder / "ct", "-o", folder / "out", "--model", sys.argv[1]),
+            ("denoise", folder / "ct", "-o", folder / "out.nii", "--model", sys.argv[1]),
+            ("evaluate", folder / "out", "--reference", folder / "ct"),
+            ("simulate", folder / "ct", "-o", folder / "low", "--dose", 0.25),
+            ("train", "--data", folder / "ct", "-o", folder / "first", *training),
+            ("train", "--data", folder / "ct", "-o", folder / "cached", *training),
+        ):
+            print(
+                f"{slices} slices, {words[4 if words[0] == 'train' else 3].name}: {measure(*words)}",
+                flush=True,
+            )

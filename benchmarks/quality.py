@@ -24,7 +24,8 @@ def show(name, low_hu, normal_hu, model_db):
 for name, data in load_sites(sites).items():
     for one in data.held_out:
         scored, scores = list(one.scored), score_model(method, [one], choose_device())
-        show(name, one.degraded.hu[scored], one.reference_hu[scored], scores.restored.psnr)
+        degraded, reference_hu = one.load()
+        show(name, degraded.hu[scored], reference_hu[scored], scores.restored.psnr)
 for name, (low, normal) in load_pairs(pairs).items():
     slices_hu = ([series.read(index) for index in range(len(series))] for series in (low, normal))
     show(name, *slices_hu, restored_psnr(method, low, normal))

@@ -58,3 +58,14 @@ def small_vgg():
         layers.append(nn.MaxPool2d(2))
     features = nn.Sequential(*layers)
     return features, features.state_dict(prefix="features.")
+
+
+@pytest.fixture(scope="session")
+def identity_model(tmp_path_factory):
+    """Untrained, CoreDiff returns its input. Read-only."""
+    from fedct.config import build_method, load_recipe
+    from fedct.storage.model_file import save_model
+
+    path = tmp_path_factory.mktemp("model") / "identity.safetensors"
+    save_model(path, build_method("corediff", load_recipe("corediff", "tiny").model), {})
+    return path

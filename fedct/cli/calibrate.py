@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 @click.option("--ct", type=PATH, help="A CT slice to go with --cbct.")
 @click.option("--unpaired", is_flag=True, help="The two slices show different anatomy.")
 @click.option(
+    "--slice", "slice_number", type=int, help="Of a volume or multi-frame file, from 1.  [default: middle]"
+)
+@click.option(
     "--objective", help="fidelity (a pair's default), texture (the default otherwise) or perceptual."
 )
 @site_option

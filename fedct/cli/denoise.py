@@ -9,7 +9,13 @@ from fedct.cli.output import PATH, json_option, progress_display, show
 
 @click.command("denoise")
 @click.argument("images", metavar="INPUT", type=PATH)
-@click.option("-o", "--output", type=PATH, required=True, help="A new folder, or a .dcm file for one slice.")
+@click.option(
+    "-o",
+    "--output",
+    type=PATH,
+    required=True,
+    help="A new folder for DICOM, or a .nii, .nii.gz, .mha, .mhd or .dcm file.",
+)
 @site_option
 @method_option
 @model_option
@@ -21,11 +27,11 @@ from fedct.cli.output import PATH, json_option, progress_display, show
 @json_option
 def command(as_json: bool, uncalibrated: bool, **options: Any) -> None:
     """Denoise CT series into new, derived DICOM series."""
+    from fedct.dicom.read_series import summary
     from fedct.workflows.denoise import denoise
 
     with progress_display() as progress:
         result = denoise(**options, calibrated=not uncalibrated, progress=progress)
-    lines = [
-        f"{one.output}: {one.slices} slice(s) denoised from {one.source.parent}" for one in result.series
-    ]
+    lines = [f"{one.output}: {one.slices} slice(s) denoised from {one.source}" for one in result.series]
+    lines += [f"Skipped {line}" for line in summary(result.skipped)]
     show(asdict(result), "\n".join(lines), as_json)

@@ -27,7 +27,7 @@ def command(
 ) -> None:
     """Score images against their reference.
 
-    Each is a DICOM file or a folder. Slices are matched by patient and position.
+    Each is a DICOM file, a folder or a volume. Slices are matched by patient and position.
     """
     from fedct.metrics.scores import DEFAULT_WINDOW_HU
     from fedct.workflows.evaluate import evaluate

@@ -1,6 +1,7 @@
 """The `fedct` command: its subcommands, logging and exit codes."""
 
 import importlib
+import io
 import logging
 import signal
 import sys
@@ -8,6 +9,7 @@ from typing import Any
 
 import click
 
+from fedct.cli.output import printable
 from fedct.errors import FedctError
 
 # Each lives in the module of its name, as `command`.
@@ -20,7 +22,9 @@ _COMMANDS = (
     "simulate",
     "train",
     "evaluate",
+    "data",
     "model",
+    "pacs",
     "ui",
 )
 
@@ -46,13 +50,15 @@ class _StandardError(logging.Handler):
     """Looks the stream up for each line, so that lines stay clear of a progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr, flush=True)
+        print(*map(printable, self.format(record).split("\n")), sep="\n", file=sys.stderr, flush=True)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="fedct")
 def main() -> None:
     """Train CT restoration models across hospitals without sharing images. For research use only."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may be in any encoding, or none
     log = logging.getLogger("fedct")
     log.handlers = [_StandardError()]
     log.setLevel(logging.INFO)

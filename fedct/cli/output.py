@@ -21,6 +21,11 @@ def show(result: Mapping[str, object], text: str, as_json: bool) -> None:
     click.echo(json.dumps(result, default=str, allow_nan=False) if as_json else text)
 
 
+def printable(line: str) -> str:
+    """Text from a header or a file name must not steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+
+
 def table(rows: Sequence[Sequence[object]]) -> str:
     """Align the rows: the first column to the left, the others to the right."""
     cells = [[str(cell) for cell in row] for row in rows]

@@ -9,7 +9,13 @@ from fedct.cli.output import PATH, json_option, progress_display, show
 
 @click.command("simulate")
 @click.argument("images", metavar="INPUT", type=PATH)
-@click.option("-o", "--output", type=PATH, required=True, help="A new folder, or a .dcm file for one slice.")
+@click.option(
+    "-o",
+    "--output",
+    type=PATH,
+    required=True,
+    help="A new folder for DICOM, or a .nii, .nii.gz, .mha, .mhd or .dcm file.",
+)
 @click.option("--dose", "dose_fraction", type=float, help="Fraction of the dose, such as 0.25.")
 @click.option("--cbct", is_flag=True, help="Simulate a cone-beam scan instead; the seed picks the scanner.")
 @click.option("--seed", type=int, default=0, show_default=True, help="The same seed gives the same noise.")
@@ -21,5 +27,5 @@ def command(as_json: bool, **options: Any) -> None:
 
     with progress_display() as progress:
         series = simulate(**options, progress=progress)
-    lines = [f"{one.output}: {one.slices} slice(s) simulated from {one.source.parent}" for one in series]
+    lines = [f"{one.output}: {one.slices} slice(s) simulated from {one.source}" for one in series]
     show({"dose": options["dose_fraction"], "series": list(map(asdict, series))}, "\n".join(lines), as_json)

@@ -1,6 +1,10 @@
 """The scanner settings that decide what a series' noise looks like."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
+
+Degradation = Literal["low_dose", "cone_beam"]
+LOWEST_DOSE = 0.01
 
 # Automatic exposure varies between patients, but half or twice the dose is another protocol.
 _EXPOSURE_RATIO_LIMIT = 1.7

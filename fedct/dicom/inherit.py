@@ -5,13 +5,13 @@ import math
 from functools import lru_cache
 from pathlib import Path
 
-import pydicom
 from pydicom import Dataset
 from pydicom.datadict import dictionary_description, dictionary_has_tag, dictionary_VR, tag_for_keyword
 from pydicom.dataelem import DataElement
 from pydicom.valuerep import STR_VR, format_number_as_ds
 
-from fedct.dicom.elements import DAMAGED, Unusable
+from fedct.dicom.frames import classic_frame, read_dataset
+from fedct.dicom.header import Header
 
 log = logging.getLogger(__name__)
 
@@ -30,13 +30,11 @@ _STALE = frozenset(
 )
 
 
-def inherited_dataset(path: Path) -> Dataset:
+def inherited_dataset(header: Header) -> Dataset:
     """Raises Unusable."""
-    try:
-        source = pydicom.dcmread(path, stop_before_pixels=True, force=True)
-    except Exception:  # pydicom has no one class for a malformed file
-        raise Unusable(DAMAGED) from None
-    return _copied(source, path)
+    if header.frame is None:
+        return _copied(read_dataset(header.file), header.path)
+    return _copied(classic_frame(header.file, header.stamp, header.frame), header.path)
 
 
 def _copied(source: Dataset, path: Path) -> Dataset:

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 
-from fedct.dicom.read_series import Series
+from fedct.dicom.series import Series
 from fedct.dicom.stacks import SAME_POSITION_MM, positions_mm
 
 _SAME_CORNER_PX = 0.25
@@ -11,7 +11,7 @@ _SAME_CORNER_PX = 0.25
 
 def matching_slices(a: Series, b: Series) -> list[tuple[int, int]]:
     """Index pairs on one grid at one position. Geometry alone decides: the caller compares the patients."""
-    if not a.headers[0].shared.grid.matches(b.headers[0].shared.grid):
+    if not a.grid.matches(b.grid):
         return []
     # Along a's normal, which may differ from b's in the last decimal.
     along_mm = positions_mm([a.headers[0], *b.headers])[1:]

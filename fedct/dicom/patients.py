@@ -1,17 +1,21 @@
 """Decides which series belong to one person. In doubt they do, so that no one is on both sides of a split."""
 
 import hashlib
+import re
 from collections.abc import Iterable
 
 from fedct.dicom.header import Identity
 
 _Clue = tuple[str, ...]
+_PLACEHOLDER_ID = re.compile(r"anon(ym(ous|i[sz]ed)?)?|unknown|none|no.?id|removed")
+# The 2016 Mayo Clinic challenge names each series apart, as L067_FD_3_1 and L067_QD_3_1.
+_MAYO_NAME = re.compile(r"(l\d{3})[ _][fq]d[ _].*")
 
 
 def patient_keys(identities: Iterable[Identity]) -> dict[Identity, str]:
     """An opaque key for each, equal wherever a chain of shared clues links two of them."""
-    people = set(identities)
-    names_without_id = {person.name for person in people if not person.patient_id}
+    people = {identity: _plain(identity) for identity in identities}
+    names_without_id = {person.name for person in people.values() if not person.patient_id}
     leaders: dict[_Clue, _Clue] = {}
 
     def leader(clue: _Clue) -> _Clue:
@@ -20,15 +24,26 @@ def patient_keys(identities: Iterable[Identity]) -> dict[Identity, str]:
             clue = above
         return clue
 
-    clues = {person: _clues(person, names_without_id) for person in people}
+    clues = {identity: _clues(person, names_without_id) for identity, person in people.items()}
     for linked in clues.values():
         roots = [leader(clue) for clue in linked]
         # The least clue leads, and an ID sorts first: the key then survives new studies of the patient.
         leaders.update(dict.fromkeys(roots, min(roots)))
-    return {
-        person: hashlib.sha256("\0".join(leader(linked[0])).encode()).hexdigest()[:16]
-        for person, linked in clues.items()
-    }
+    return {person: key_for(*leader(linked[0])) for person, linked in clues.items()}
+
+
+def is_named(identity: Identity) -> bool:
+    return bool(_plain(identity).patient_id)
+
+
+def key_for(*clue: str) -> str:
+    return hashlib.sha256("\0".join(clue).encode(errors="surrogatepass")).hexdigest()[:16]
+
+
+def _plain(person: Identity) -> Identity:
+    if mayo := _MAYO_NAME.fullmatch(person.name) or _MAYO_NAME.fullmatch(person.patient_id):
+        return Identity(mayo[1], "", "", "")
+    return person._replace(patient_id="") if _PLACEHOLDER_ID.fullmatch(person.patient_id) else person
 
 
 def _clues(person: Identity, names_without_id: set[str]) -> list[_Clue]:

@@ -1,6 +1,7 @@
 """Stored values to Hounsfield units and back, with the rules for padding."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,8 +10,9 @@ from fedct.core.volume import Hu
 
 PADDING_CEILING_HU = -1500.0
 """Nothing real is this far below air, so such a pixel is padding whether or not the header says so."""
+_WRAPPED_FLOOR_HU = 40_000.0  # where a negative padding value lands if it is stored without a sign
 
-Stored = NDArray[np.integer]
+Stored = NDArray[Any]
 
 
 @dataclass(frozen=True)
@@ -21,15 +23,27 @@ class PixelCoding:
     declared_padding: tuple[int, int] | None = None  # first and last stored value
 
     def to_hu(self, stored: Stored) -> Hu:
-        hu = stored.astype(np.float32)
-        if self.slope != 1:
-            hu *= np.float32(self.slope)
-        hu += np.float32(self.intercept)
+        hu = self.rescaled(stored)
         hu[self.padding(stored)] = np.nan
         return hu
 
+    def rescaled(self, stored: Stored) -> Hu:
+        """With the padding at its own value."""
+        hu = stored.astype(np.float32, order="C")
+        if self.slope != 1:
+            hu *= np.float32(self.slope)
+        hu += np.float32(self.intercept)
+        return hu
+
     def padding(self, stored: Stored) -> NDArray[np.bool_]:
-        mask = stored < self._lowest_real
+        mask = ~(stored >= self._lowest_real)  # also the NaN of a volume
+        corner = stored[0, 0]
+        if (
+            not self.signed
+            and corner >= 2**15
+            and self.slope * int(corner) + self.intercept > _WRAPPED_FLOOR_HU
+        ):
+            mask |= _outside_field(stored == corner)
         if self.declared_padding and self.declared_padding[1] >= self._lowest_real:
             # Air, lung or even water has the declared value too, so it counts only outside the field.
             mask |= _outside_field(mask | self._is_declared(stored))

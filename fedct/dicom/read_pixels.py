@@ -1,5 +1,6 @@
 """The stored values of one slice."""
 
+import hashlib
 import math
 import os
 
@@ -7,13 +8,34 @@ import numpy as np
 from pydicom import uid
 
 from fedct.dicom.decoder import decode
-from fedct.dicom.elements import DAMAGED, Unusable, stamp
-from fedct.dicom.header import Header
+from fedct.dicom.elements import DAMAGED, Stamp, Unusable, stamp
+from fedct.dicom.header import VOLUME, Header
 from fedct.dicom.pixel_coding import Stored
+from fedct.dicom.read_volume import read_volume_slice, volume_stamp
 
 
 def read_stored(header: Header) -> Stored:
-    """(rows, columns) integers, before rescaling. Raises Unusable."""
+    """(rows, columns) values, before rescaling: integers, unless a volume holds others. Raises Unusable."""
+    try:
+        if header.shared.storage.syntax != VOLUME:
+            return _read_frame(header)
+        _require_unchanged(header, volume_stamp(header.file))
+        return read_volume_slice(header)
+    except OSError as error:
+        raise Unusable(f"cannot be read ({error.strerror})") from None
+
+
+def pixel_digest(header: Header) -> str:
+    """Equal for slices of equal HU, however they are stored. Raises Unusable."""
+    return hashlib.sha256(header.shared.coding.to_hu(read_stored(header)).tobytes()).hexdigest()[:32]
+
+
+def needs_decoding(header: Header) -> bool:
+    """If so, damage shows only once the pixels are read."""
+    return header.pixels_at is None or header.shared.storage.syntax not in uid.UncompressedTransferSyntaxes
+
+
+def _read_frame(header: Header) -> Stored:
     storage, coding, shape = header.shared.storage, header.shared.coding, header.shared.grid.shape
     order = ">" if storage.syntax == uid.ExplicitVRBigEndian else "<"
     dtype = np.dtype(f"{order}{'i' if coding.signed else 'u'}{storage.bits_allocated // 8}")
@@ -30,14 +52,19 @@ def read_stored(header: Header) -> Stored:
 
 
 def _pixel_bytes(header: Header, count: int) -> bytes:
-    try:
-        with header.path.open("rb") as file:
-            if stamp(os.fstat(file.fileno())) != header.stamp:
-                raise Unusable("changed while fedct was at work; start again once the export has finished")
-            file.seek(header.pixels_at or 0)
-            pixels = decode(header.path) if header.pixels_at is None else file.read(count)
-    except OSError as error:
-        raise Unusable(f"cannot be read ({error.strerror})") from None
+    with header.path.open("rb") as file:
+        _require_unchanged(header, stamp(os.fstat(file.fileno())))
+        if needs_decoding(header):
+            pixels = decode(header.path, header.stamp, header.pixels_at, header.frame or 0)
+        else:
+            file.seek((header.pixels_at or 0) + (header.frame or 0) * count)
+            pixels = file.read(count)
     if len(pixels) != count:
         raise Unusable(DAMAGED)
     return pixels
+
+
+def _require_unchanged(header: Header, now: Stamp) -> None:
+    # A new owner or link alters the last part, but no pixel.
+    if now[:2] != header.stamp[:2]:
+        raise Unusable("changed while fedct was at work; start again once the export has finished")

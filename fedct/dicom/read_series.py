@@ -1,24 +1,21 @@
-"""Finds the CT series in a file or a folder tree, and reads their slices in HU."""
+"""Finds the CT series in a file or a folder tree."""
 
 import logging
-import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from pathlib import Path
-from statistics import median, median_low
 
-import numpy as np
-
-from fedct.core.protocol import Protocol
-from fedct.core.volume import Hu, Volume
 from fedct.dicom.elements import Unusable
-from fedct.dicom.header import Header, read_header
+from fedct.dicom.files import is_directory_file, list_files, listed_files
+from fedct.dicom.header import VOLUME, Header, Identity, Shared
+from fedct.dicom.index import Index
+from fedct.dicom.manifest import MANIFEST_NAME, Manifest, find_manifest, said_of
 from fedct.dicom.patients import patient_keys
-from fedct.dicom.read_pixels import read_stored
-from fedct.dicom.stacks import Skipped, adjoining, build_stacks, positions_mm
+from fedct.dicom.read_pixels import needs_decoding
+from fedct.dicom.series import Series, UnusableImage, refusing
+from fedct.dicom.stacks import Skipped, build_stacks
+from fedct.dicom.volume_file import describe_volume, is_volume
+from fedct.dicom.volume_names import case_names
 from fedct.errors import InputError
 from fedct.progress import Progress, silent, tracked
 
@@ -26,178 +23,60 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Series:
-    """Headers only. Pixels are read on demand, so memory does not grow with the series."""
-
-    uid: str  # unique among those found: further stacks of one DICOM series get a suffix
-    patient: str  # opaque and stable; equal for all series of one patient
-    protocol: Protocol
-    shape: tuple[int, int]
-    spacing_mm: tuple[float, float]  # between rows, between columns
-    positions_mm: tuple[float, ...]  # along the slice normal, ascending
-    adjoins: tuple[bool, ...]  # as in Volume
-    frame_of_reference: str
-    paths: tuple[Path, ...]
-    denoised: bool  # a restoration that fedct wrote
-    headers: tuple[Header, ...] = field(repr=False, compare=False)
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def read(self, index: int) -> Hu:
-        """One slice, (rows, columns), NaN where padded."""
-        header = self.headers[index]
-        with refusing(header.path):
-            return header.shared.coding.to_hu(read_stored(header))
-
-    def volume(self, indices: Sequence[int] | None = None) -> Volume:
-        """All slices, or those given; two of them adjoin only if they do in the whole series."""
-        every = range(len(self))
-        chosen = every if indices is None else [every[index] for index in indices]
-        hu = np.empty((len(chosen), *self.shape), np.float32)
-        for row, index in enumerate(chosen):
-            hu[row] = self.read(index)
-        adjoins = tuple(now == before + 1 and self.adjoins[now] for before, now in pairwise((-2, *chosen)))
-        return Volume(hu, self.spacing_mm, adjoins)
-
-
-@dataclass(frozen=True)
 class Found:
-    series: list[Series]  # ordered by path
-    skipped: Skipped  # each file or folder left out, with the reason
+    series: list[Series] = field(default_factory=list)  # ordered by path
+    skipped: Skipped = field(default_factory=list)  # each file or folder left out, with the reason
+    skipped_series: dict[Path, str] = field(default_factory=dict)  # of those that are images or reports
+    manifest: Manifest = field(default_factory=Manifest)
 
 
-@contextmanager
-def refusing(path: Path) -> Iterator[None]:
-    """Turn the reason why a file is unusable into an error that names it."""
-    try:
-        yield
-    except Unusable as reason:
-        raise InputError(f"Cannot use {path}: {reason}.") from None
-
-
-def find_series(path: Path, progress: Progress = silent) -> Found:
-    """Index a file or a folder tree. What is skipped, and any gap, is also logged."""
-    if not path.is_dir():
-        return Found(_assemble([_read_named_file(path)], []), [])
-    skipped: Skipped = []
-    files = _list_files(path, skipped)
-    headers = _read_headers(tracked(files, "Reading headers", len(files), progress), skipped)
-    series = _assemble(headers, skipped)
-    skipped.sort()
-    if not series:
-        found = "".join(f"\n  {line}" for line in _summary(skipped)) or " It is empty."
-        raise InputError(f"{path} holds no usable CT slice. Name a folder of DICOM CT images.{found}")
-    for line in _summary(skipped):
+def find_series(path: Path, progress: Progress = silent, *, index: Index | None = None) -> Found:
+    """As `survey`, but finding nothing is an error, and what is skipped and any gap are logged."""
+    found = survey(path, progress, index=index)
+    if not found.series:
+        if [skipped for skipped, _ in found.skipped] == [path]:
+            raise UnusableImage(*found.skipped[0])
+        reasons = "".join(f"\n  {line}" for line in summary(found.skipped)) or " It is empty."
+        raise InputError(f"{path} holds no usable CT slice. Name a folder of CT images.{reasons}")
+    for line in summary(found.skipped):
         log.warning("Skipped %s", line)
-    for one in series:
-        _report_gaps(one)
-    return Found(series, skipped)
+    for one in found.series:
+        if gaps := describe_gaps(one):
+            log.warning("%s: %s. Slices across a gap do not count as neighbours.", one.place, gaps)
+    return found
+
+
+def survey(
+    path: Path, progress: Progress = silent, *, index: Index | None = None, decode: bool = False
+) -> Found:
+    """Index a file, a DICOMDIR or a folder tree. With `decode`, also find damage inside compressed pixels."""
+    found = Found(manifest=find_manifest(path))
+    _gather(_files(path, found.skipped), found, index or Index(path), progress, decode)
+    return found
 
 
 def slice_in_series(file: Path) -> tuple[Series, int]:
-    """A file's series, as far as it lies in the file's own folder, and the file's index in it."""
+    """A file's series, as far as it lies in the file's own folder, and the index of its slice or middle frame."""
     if file.is_dir():
-        raise InputError(f"{file} is a folder, but one slice is needed. Name a DICOM file.")
-    own = _read_named_file(file)
-    beside = _read_headers((path for path in _list_files(file.parent, [], nested=False) if path != file), [])
-    # The named file goes first, so that it is the one kept among duplicates.
-    headers = [own, *(header for header in beside if header.shared.series_uid == own.shared.series_uid)]
-    for series in _assemble(headers, []):
-        if file in series.paths:
-            return series, series.paths.index(file)
-    return _assemble([own], [])[0], 0
-
-
-def _read_named_file(path: Path) -> Header:
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Name a DICOM CT file or a folder of them.")
-    with refusing(path):
-        if not path.is_file():
-            raise Unusable("not a regular file")
-        return read_header(path)
-
-
-def _list_files(root: Path, skipped: Skipped, nested: bool = True) -> list[Path]:
-    """Follows links, but enters no folder twice."""
-    files, folders, entered = [], [root], set()
-    while folders:
-        folder = folders.pop()
-        try:
-            if (real := folder.resolve()) in entered:
-                skipped.append((folder, "a second way into a folder that is read already"))
-                continue
-            entered.add(real)
-            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-        except OSError as error:
-            skipped.append((folder, f"cannot be read ({error.strerror})"))
-            continue
-        for entry in entries:
-            path = folder / entry.name
-            # Asking the entry costs no system call, but raises on a loop of links.
-            kind = path if entry.is_symlink() else entry
-            if entry.name.startswith("."):
-                skipped.append(
-                    (path, "an unfinished output of fedct" if path.suffix == ".partial" else "hidden")
-                )
-            elif kind.is_file():
-                files.append(path)
-            elif not kind.is_dir():
-                skipped.append((path, "not a regular file"))
-            elif nested:
-                folders.append(path)
-    return sorted(files, key=str)
-
-
-def _read_headers(files: Iterable[Path], skipped: Skipped) -> list[Header]:
-    headers = []
-    for path in files:
-        try:
-            headers.append(read_header(path))
-        except Unusable as reason:
-            skipped.append((path, str(reason)))
-    return headers
-
-
-def _assemble(headers: list[Header], skipped: Skipped) -> list[Series]:
-    stacks = sorted(build_stacks(headers, skipped), key=lambda stack: str(stack[0].path))
-    patients = patient_keys(stack[0].shared.identity for stack in stacks)
-    seen: Counter[str] = Counter()
-    series = []
-    for stack in stacks:
-        shared = stack[0].shared
-        seen[shared.series_uid] += 1
-        part = seen[shared.series_uid]
-        series.append(
-            Series(
-                uid=shared.series_uid if part == 1 else f"{shared.series_uid}-{part}",
-                patient=patients[shared.identity],
-                protocol=_protocol(stack),
-                shape=shared.grid.shape,
-                spacing_mm=shared.grid.spacing_mm,
-                positions_mm=tuple(positions_mm(stack)),
-                adjoins=adjoining(stack),
-                frame_of_reference=shared.frame_of_reference,
-                paths=tuple(header.path for header in stack),
-                denoised=shared.restored,
-                headers=tuple(stack),
-            )
+        raise InputError(f"{file} is a folder, but one slice is needed. Name a file.")
+    found = find_series(file)
+    own = found.series[0]
+    if own.headers[0].frame is None:
+        # The named file goes first, so that it is the one kept among duplicates.
+        beside = (
+            one
+            for one in list_files(file.parent, [], nested=False)
+            if Path(one) != file and not is_volume(one)
         )
-    return series
+        _gather(
+            [str(file), *beside], whole := Found(manifest=found.manifest), Index(file.parent), silent, False
+        )
+        own = next((series for series in whole.series if file in series.paths), own)
+        return own, own.paths.index(file)
+    return own, len(own) // 2
 
 
-def _protocol(stack: list[Header]) -> Protocol:
-    exposures_mas = [header.exposure_mas for header in stack if header.exposure_mas]
-    thicknesses_mm = [mm for header in stack if (mm := header.shared.protocol.thickness_mm)]
-    return replace(
-        stack[0].shared.protocol,
-        # Rounded, so that an exporter's 3.26999999 is the same protocol as 3.27.
-        thickness_mm=round(median_low(thicknesses_mm), 4) if thicknesses_mm else None,
-        exposure_mas=median(exposures_mas) if exposures_mas else None,
-    )
-
-
-def _summary(skipped: Skipped) -> list[str]:
+def summary(skipped: Skipped) -> list[str]:
     """One line per reason."""
     paths_by_reason = defaultdict(list)
     for path, reason in skipped:
@@ -208,15 +87,86 @@ def _summary(skipped: Skipped) -> list[str]:
     ]
 
 
-def _report_gaps(series: Series) -> None:
-    if gaps := series.adjoins[1:].count(False):
-        first = series.adjoins.index(False, 1)
-        log.warning(
-            "%s: %d gap%s among %d slices, the first from %.1f to %.1f mm. "
-            "Slices across a gap do not count as neighbours.",
-            series.paths[first].parent,
-            gaps,
-            "s" * (gaps > 1),
-            len(series),
-            *series.positions_mm[first - 1 : first + 1],
-        )
+def describe_gaps(series: Series) -> str:
+    if not (gaps := series.adjoins[1:].count(False)):
+        return ""
+    first = series.adjoins.index(False, 1)
+    before_mm, after_mm = series.positions_mm[first - 1 : first + 1]
+    counted = f"{gaps} gap{'s' * (gaps > 1)} among {len(series)} slices"
+    return f"{counted}, the first from {before_mm:.1f} to {after_mm:.1f} mm"
+
+
+def _files(path: Path, skipped: Skipped) -> list[str]:
+    if path.is_dir():
+        return list_files(path, skipped)
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Name a CT file or a folder of them.")
+    with refusing(path):
+        if not path.is_file():
+            raise Unusable("not a regular file")
+        return listed_files(path, skipped) if is_directory_file(path) else [str(path)]
+
+
+def _gather(files: list[str], found: Found, index: Index, progress: Progress, decode: bool) -> None:
+    headers: list[Header] = []
+    for file in tracked(files, "Reading headers", len(files), progress):
+        try:
+            if said_of(file, found.manifest.excluded):
+                raise Unusable("excluded by the manifest")
+            headers += index.headers(file)
+        except Unusable as reason:
+            if not file.endswith(MANIFEST_NAME):
+                _skip(file, str(reason), reason.series, found)
+    headers = _amended(headers, found)
+    if decode:
+        headers = _decodable(headers, index, found, progress)
+    stacks = sorted(build_stacks(headers, index.digest, found.skipped), key=lambda stack: stack[0].file)
+    patients = patient_keys(stack[0].shared.identity for stack in stacks)
+    seen: Counter[str] = Counter()
+    for stack in stacks:
+        shared = stack[0].shared
+        seen[shared.series_uid] += 1
+        uid = shared.series_uid + (f"-{seen[shared.series_uid]}" if seen[shared.series_uid] > 1 else "")
+        found.series.append(Series(uid, patients[shared.identity], tuple(stack)))
+    found.skipped[:] = sorted(set(found.skipped))
+
+
+def _skip(file: str, reason: str, series: str | None, found: Found) -> None:
+    found.skipped.append((Path(file), reason))
+    if series is not None:
+        found.skipped_series[Path(file)] = series
+
+
+def _amended(headers: list[Header], found: Found) -> list[Header]:
+    """With what the paths of volumes and the manifest add."""
+    cases = case_names({header.file for header in headers if header.shared.storage.syntax == VOLUME})
+    if not cases and not found.manifest.path:
+        return headers
+    voxel_files = {describe_volume(file).data for file in cases if file.lower().endswith(".mhd")}
+    found.skipped[:] = [entry for entry in found.skipped if entry[0] not in voxel_files]
+    amended: dict[tuple[str, int], Shared] = {}
+    for header in headers:
+        if (key := (header.file, id(header.shared))) not in amended:
+            shared = header.shared
+            if header.file in cases:
+                shared = replace(shared, identity=Identity(cases[header.file], "", "", ""))
+            amended[key] = found.manifest.amend(header.file, shared)
+    return [header._replace(shared=amended[header.file, id(header.shared)]) for header in headers]
+
+
+def _decodable(headers: list[Header], index: Index, found: Found, progress: Progress) -> list[Header]:
+    # A volume is read whole, so its first slice speaks for it.
+    compressed = [
+        header
+        for header in headers
+        if needs_decoding(header) and not (header.frame and header.shared.storage.syntax == VOLUME)
+    ]
+    damaged = set()
+    for header in tracked(compressed, "Decoding pixels", len(compressed), progress):
+        try:
+            if header.file not in damaged:
+                index.digest(header)
+        except Unusable as reason:
+            damaged.add(header.file)
+            _skip(header.file, str(reason), header.shared.series_uid, found)
+    return [header for header in headers if header.file not in damaged]

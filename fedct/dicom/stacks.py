@@ -1,6 +1,5 @@
 """Sorts slices into stacks: one grid, one slice per position, in order along the normal."""
 
-import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -9,8 +8,7 @@ from pathlib import Path
 from statistics import median_low
 
 from fedct.dicom.elements import Unusable
-from fedct.dicom.header import Grid, Header
-from fedct.dicom.read_pixels import read_stored
+from fedct.dicom.header import Grid, Header, Shared
 
 SAME_POSITION_MM = 0.02
 _THICKNESS_SLACK = 1.1  # positions are rounded, and a tilted gantry steps further than it slices
@@ -18,6 +16,8 @@ _SPACING_SLACK = 1.5  # halfway to a missing slice
 _ASSUMED_THICKNESS_MM = 5.0
 
 Skipped = list[tuple[Path, str]]
+Digest = Callable[[Header], str]
+"""Of a slice's pixels. Raises Unusable."""
 
 # What may tell apart the passes of a series that covers its positions more than once.
 _PASS_KEYS: tuple[Callable[[Header], Hashable], ...] = (
@@ -28,11 +28,18 @@ _PASS_KEYS: tuple[Callable[[Header], Hashable], ...] = (
 )
 
 
-def build_stacks(headers: Iterable[Header], skipped: Skipped) -> Iterator[list[Header]]:
+def build_stacks(headers: Iterable[Header], digest: Digest, skipped: Skipped) -> Iterator[list[Header]]:
     """Each header ends in one stack or in `skipped`."""
-    for series in _grouped(headers, _series_key):
-        for stack in _by_grid(series):
-            yield from _split_passes(_without_copies(stack, skipped), skipped)
+    for series in _grouped_by_shared(headers, _series_key):
+        grids = _by_grid(series)
+        has_stack = any(len(stack) > 1 for stack in grids)
+        for stack in grids:
+            if has_stack and len(stack) == 1:
+                skipped.append((stack[0].path, "a stray image, on another grid than the rest of its series"))
+            elif len(places := _by_position(stack)) == len(stack):
+                yield [place[0] for place in places]
+            else:
+                yield from _split_passes(_without_copies(places, digest, skipped), skipped)
 
 
 def positions_mm(stack: Sequence[Header]) -> list[float]:
@@ -64,8 +71,15 @@ def _grouped(headers: Iterable[Header], key: Callable[[Header], Hashable]) -> li
     return list(groups.values())
 
 
-def _series_key(header: Header) -> Hashable:
-    shared = header.shared
+def _grouped_by_shared(headers: Iterable[Header], key: Callable[[Shared], Hashable]) -> list[list[Header]]:
+    """Most slices hold the very same object, so few keys need making."""
+    groups: dict[Hashable, list[Header]] = defaultdict(list)
+    for alike in _grouped(headers, lambda header: id(header.shared)):
+        groups[key(alike[0].shared)] += alike
+    return list(groups.values())
+
+
+def _series_key(shared: Shared) -> Hashable:
     return (
         shared.series_uid,
         shared.identity,
@@ -77,7 +91,7 @@ def _series_key(header: Header) -> Hashable:
 
 def _by_grid(series: list[Header]) -> list[list[Header]]:
     stacks: list[tuple[Grid, list[Header]]] = []
-    for alike in _grouped(series, lambda header: header.shared.grid):
+    for alike in _grouped_by_shared(series, lambda shared: shared.grid):
         grid = alike[0].shared.grid
         # Only the latest grids are tried: a radial reformat has a new one in every file.
         stack = next((stack for known, stack in stacks[-64:] if known.matches(grid)), None)
@@ -99,27 +113,23 @@ def _by_position(stack: list[Header]) -> list[list[Header]]:
     return places
 
 
-def _without_copies(stack: list[Header], skipped: Skipped) -> list[Header]:
+def _without_copies(places: list[list[Header]], digest: Digest, skipped: Skipped) -> list[Header]:
     kept = []
-    for place in _by_position(stack):
-        if len(place) == 1:
-            kept += place
-            continue
+    for place in places:
         for rivals in _grouped(place, lambda header: header.acquisition):
-            kept += _distinct(rivals, skipped) if len(rivals) > 1 else rivals
+            kept += _distinct(rivals, digest, skipped) if len(rivals) > 1 else rivals
     return kept
 
 
-def _distinct(rivals: list[Header], skipped: Skipped) -> list[Header]:
+def _distinct(rivals: list[Header], digest: Digest, skipped: Skipped) -> list[Header]:
     """Pixels decide what is a copy: exports give copies new UIDs, and simulators keep the old ones."""
-    distinct: dict[bytes, Header] = {}
+    distinct: dict[str, Header] = {}
     has_original = False
     for header in sorted(rivals, key=lambda header: header.shared.storage.lossy):
         try:
             if header.shared.storage.lossy and has_original:
                 raise Unusable("a lossy copy of another file's slice")
-            digest = hashlib.sha256(header.shared.coding.to_hu(read_stored(header)).data).digest()
-            if distinct.setdefault(digest, header) is not header:
+            if distinct.setdefault(digest(header), header) is not header:
                 raise Unusable("a duplicate of another file's slice")
             has_original = not header.shared.storage.lossy
         except Unusable as reason:

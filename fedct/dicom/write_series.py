@@ -1,12 +1,15 @@
 """Writes CT series: one derived from a source, or a new one from an array."""
 
+import hashlib
 import io
 import math
+import uuid
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
+from importlib.metadata import version
 from itertools import accumulate
 from pathlib import Path
 
@@ -19,13 +22,15 @@ from pydicom.valuerep import format_number_as_ds
 
 from fedct.core.protocol import Protocol
 from fedct.core.volume import Hu, Volume
+from fedct.dicom.derivation import Derivation, require_numbers
 from fedct.dicom.elements import DAMAGED, Unusable
-from fedct.dicom.header import CONE_BEAM_MARK, RESTORED_MARK, Header, read_header
+from fedct.dicom.header import Header
 from fedct.dicom.inherit import inherited_dataset
 from fedct.dicom.pixel_coding import PixelCoding, Stored
+from fedct.dicom.read_header import read_dicom_headers
 from fedct.dicom.read_pixels import read_stored
-from fedct.dicom.read_series import Series, refusing
-from fedct.errors import FedctError, InputError
+from fedct.dicom.series import Series, refusing
+from fedct.errors import InputError
 
 _RESEARCH_LABEL = "RESEARCH ONLY"
 _SERIES_NUMBER_OFFSET = 1000
@@ -37,28 +42,40 @@ _REQUIRED = """StudyDate StudyTime AccessionNumber ReferringPhysicianName StudyI
     AcquisitionNumber""".split()  # noqa: SIM905
 
 
-@dataclass(frozen=True)
-class Derivation:
-    label: str  # a few words for the series' description
-    description: str  # how the images were made
-    dose_fraction: float | None = None  # marks a simulated dose
-    cone_beam: bool = False  # marks a simulated cone-beam scan; with neither, it is a restoration
-
-
 def write_derived(
-    source: Series, slices_hu: Iterable[Hu], folder: Path, derivation: Derivation
+    source: Series, slices_hu: Iterable[Hu], folder: Path, derivation: Derivation, *, repeatable: bool = False
 ) -> list[Path]:
-    """Write one slice for each of `source`, as they come, as a new series of the same study."""
-    series_uid, now = uid.generate_uid(None), datetime.now()
-    paths = []
+    """Write one slice for each of `source`, as they come, as a new series of the same study.
+
+    If `repeatable`, UIDs and numbers follow from the source and the derivation. Parts of one series that are
+    derived apart then make one series, and a slice that is derived twice makes one image.
+    """
+    now, paths = datetime.now(), []
+    series_uid = (
+        _uid_from(source.uid, source.grid.shape, derivation) if repeatable else uid.generate_uid(None)
+    )
     for number, (header, hu) in enumerate(zip(source.headers, slices_hu, strict=True), 1):
         with refusing(header.path), warnings.catch_warnings(action="ignore"):  # about the source's quirks
-            source_stored = read_stored(header)
-            dataset = inherited_dataset(header.path)
-            _describe_derivation(dataset, header, derivation)
-            _set_pixels(dataset, hu, header.shared.coding, source_stored)
-            paths.append(_save(dataset, folder, series_uid, number, now))
-            _verify(paths[-1], header)
+            stored, coding = read_stored(header), header.shared.coding
+            if source.is_volume:
+                dataset = _placed(
+                    _new_dataset(header.shared.identity.patient_id, source.protocol, ""), header
+                )
+                stored, coding = _as_new(coding.rescaled(stored)), _NEW_CODING
+            else:
+                dataset = inherited_dataset(header)
+            _describe_derivation(dataset, source, header, derivation)
+            _set_pixels(dataset, hu, coding, stored)
+            instance_uid = None
+            if repeatable:
+                pixels = hashlib.sha256(stored.tobytes()).hexdigest()
+                instance_uid = _uid_from(series_uid, header.instance_uid, header.frame, pixels)
+            if header.frame is not None and repeatable:
+                dataset.InstanceNumber = header.frame + 1
+            elif not repeatable or not isinstance(dataset.get("InstanceNumber"), int):
+                dataset.InstanceNumber = number
+            paths.append(_save(dataset, folder / f"{number:05d}.dcm", series_uid, instance_uid, now))
+            _verify(paths[-1], header, coding)
     return paths
 
 
@@ -77,19 +94,42 @@ def write_new(
     paths = []
     for number, (hu, z_mm) in enumerate(zip(volume.hu, heights_mm, strict=True), 1):
         dataset.ImagePositionPatient = [_decimal(mm) for mm in (x_mm, y_mm, z_mm)]
+        dataset.InstanceNumber = number
         _set_pixels(dataset, hu, _NEW_CODING, np.where(np.isnan(hu), _NEW_PADDING, 0))
-        paths.append(_save(dataset, folder, series_uid, number, now))
+        paths.append(_save(dataset, folder / f"{number:05d}.dcm", series_uid, None, now))
     return paths
+
+
+def study_uid_for(patient_id: str) -> str:
+    """Of a series that has no DICOM source."""
+    return uid.generate_uid(entropy_srcs=["fedct study", patient_id.encode(errors="replace").decode()])
+
+
+def _uid_from(*facts: object) -> str:
+    return f"2.25.{uuid.uuid5(uuid.NAMESPACE_OID, ascii(facts)).int}"
+
+
+def _as_new(hu: Hu) -> Stored:
+    """A volume's values, as far as 16 bits hold them."""
+    return np.rint(np.nan_to_num(hu, nan=_NEW_PADDING)).clip(-(2**15), 2**15 - 1).astype(np.int16)
+
+
+def _placed(dataset: Dataset, header: Header) -> Dataset:
+    grid = header.shared.grid
+    dataset.PixelSpacing, dataset.ImageOrientationPatient, dataset.ImagePositionPatient = (
+        list(map(_decimal, numbers)) for numbers in (grid.spacing_mm, grid.orientation, header.corner_mm)
+    )
+    return dataset
 
 
 def _new_dataset(patient_id: str, protocol: Protocol, description: str) -> Dataset:
     dataset = Dataset()
     dataset.SpecificCharacterSet = "ISO_IR 192"
     dataset.ImageType = ["DERIVED", "SECONDARY", "AXIAL"]
-    dataset.PatientID = patient_id
-    dataset.PatientName = f"{patient_id}^"
-    dataset.StudyInstanceUID = uid.generate_uid(entropy_srcs=["fedct study", patient_id])
-    dataset.FrameOfReferenceUID = uid.generate_uid(entropy_srcs=["fedct frame", patient_id])
+    dataset.PatientID = patient_id.encode(errors="replace")[-63:].decode(errors="ignore")
+    dataset.PatientName = f"{dataset.PatientID}^"
+    dataset.StudyInstanceUID = study_uid_for(patient_id)
+    dataset.FrameOfReferenceUID = uid.generate_uid(entropy_srcs=["fedct frame", dataset.PatientID])
     dataset.SeriesNumber = 1
     dataset.SeriesDescription = _plain(description, 64)
     dataset.ImageLaterality = "U"
@@ -107,13 +147,9 @@ def _new_dataset(patient_id: str, protocol: Protocol, description: str) -> Datas
     return dataset
 
 
-def _describe_derivation(dataset: Dataset, source: Header, derivation: Derivation) -> None:
+def _describe_derivation(dataset: Dataset, source: Series, header: Header, derivation: Derivation) -> None:
     kinds = dataset["ImageType"].value[2:] if "ImageType" in dataset and dataset["ImageType"].VM > 2 else []
-    wanted = {
-        CONE_BEAM_MARK: derivation.cone_beam or source.shared.protocol.cone_beam,
-        RESTORED_MARK: not derivation.cone_beam and derivation.dose_fraction is None,
-    }
-    marks = [mark for mark, applies in wanted.items() if applies and mark not in kinds]
+    marks = [mark for mark in derivation.marks(source) if mark not in kinds]
     dataset.ImageType = ["DERIVED", "SECONDARY", *(kinds or ["AXIAL"]), *marks]
     for keyword, length, words in (
         ("SeriesDescription", 64, f"{derivation.label[:46]} ({_RESEARCH_LABEL})"),
@@ -127,16 +163,33 @@ def _describe_derivation(dataset: Dataset, source: Header, derivation: Derivatio
         dataset.add_new(keyword, dictionary_VR(keyword), joined.encode()[:length].decode(errors="ignore"))
     number = dataset.get("SeriesNumber")
     dataset.SeriesNumber = _SERIES_NUMBER_OFFSET + (number % 10**9 if isinstance(number, int) else 0)
-    if source.instance_uid:
+    if header.instance_uid:
         reference = Dataset()
-        reference.ReferencedSOPClassUID = uid.CTImageStorage
-        reference.ReferencedSOPInstanceUID = source.instance_uid
+        reference.ReferencedSOPClassUID = dataset.get("SOPClassUID", uid.CTImageStorage)
+        reference.ReferencedSOPInstanceUID = header.instance_uid
+        if header.frame is not None:
+            reference.ReferencedFrameNumber = header.frame + 1
         reference.SpatialLocationsPreserved = "YES"
         dataset.SourceImageSequence = [reference]
-    if source.shared.storage.lossy:
+    dataset.ContributingEquipmentSequence = [*dataset.get("ContributingEquipmentSequence", []), _equipment()]
+    # No archive files an image without these.
+    for keyword in ("StudyInstanceUID", "FrameOfReferenceUID"):
+        if not dataset.get(keyword):
+            setattr(dataset, keyword, _uid_from(keyword, header.shared.series_uid))
+    if header.shared.storage.lossy:
         dataset.LossyImageCompression = "01"
     if derivation.dose_fraction is not None:
         _scale_dose(dataset, derivation.dose_fraction)
+
+
+@cache
+def _equipment() -> Dataset:
+    purpose, equipment = Dataset(), Dataset()
+    purpose.CodeValue, purpose.CodingSchemeDesignator = "109102", "DCM"
+    purpose.CodeMeaning = "Processing Equipment"
+    equipment.PurposeOfReferenceCodeSequence = [purpose]
+    equipment.Manufacturer, equipment.SoftwareVersions = "fedct", version("fedct")
+    return equipment
 
 
 def _scale_dose(dataset: Dataset, dose_fraction: float) -> None:
@@ -162,12 +215,7 @@ def _scale_dose(dataset: Dataset, dose_fraction: float) -> None:
 
 
 def _set_pixels(dataset: Dataset, hu: Hu, coding: PixelCoding, source: Stored) -> None:
-    if hu.shape != source.shape:
-        raise ValueError(f"A slice of shape {hu.shape} cannot stand for one of shape {source.shape}.")
-    if not (np.isfinite(hu) | coding.padding(source)).all():
-        raise FedctError(
-            "A result holds values that are not numbers, so it was not written. Try float32 precision."
-        )
+    require_numbers(hu, coding.padding(source))
     stored = coding.to_stored(hu, source)
     dataset.Rows, dataset.Columns = stored.shape
     dataset.SamplesPerPixel = 1
@@ -185,19 +233,17 @@ def _set_pixels(dataset: Dataset, hu: Hu, coding: PixelCoding, source: Stored) -
     dataset.add_new("PixelData", "OW", stored.astype(stored.dtype.newbyteorder("<"), copy=False).tobytes())
 
 
-def _save(dataset: Dataset, folder: Path, series_uid: str, number: int, now: datetime) -> Path:
+def _save(dataset: Dataset, path: Path, series_uid: str, instance_uid: str | None, now: datetime) -> Path:
     for keyword in _REQUIRED:
         if keyword not in dataset:
             setattr(dataset, keyword, None)
     dataset.SOPClassUID, dataset.Modality = uid.CTImageStorage, "CT"
-    dataset.SeriesInstanceUID, dataset.SOPInstanceUID = series_uid, uid.generate_uid(None)
-    dataset.InstanceNumber = number
+    dataset.SeriesInstanceUID, dataset.SOPInstanceUID = series_uid, instance_uid or uid.generate_uid(None)
     dataset.InstanceCreationDate, dataset.InstanceCreationTime = f"{now:%Y%m%d}", f"{now:%H%M%S}"
     dataset.file_meta = FileMetaDataset()
     dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
     content = io.BytesIO()
     pydicom.dcmwrite(content, dataset, enforce_file_format=True)
-    path = folder / f"{number:05d}.dcm"
     try:
         with path.open("xb") as file:
             file.write(content.getbuffer())
@@ -206,11 +252,11 @@ def _save(dataset: Dataset, folder: Path, series_uid: str, number: int, now: dat
     return path
 
 
-def _verify(path: Path, source: Header) -> None:
+def _verify(path: Path, source: Header, old: PixelCoding) -> None:
     """A damaged source can lose, in the copy, the very elements that make its pixels HU at a place."""
     with suppress(Unusable):
-        written = read_header(path)
-        new, old = written.shared.coding, source.shared.coding
+        (written,) = read_dicom_headers(str(path))
+        new = written.shared.coding
         if (
             written.shared.grid.matches(source.shared.grid)
             and math.dist(written.corner_mm, source.corner_mm) < 1e-6

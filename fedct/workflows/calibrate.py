@@ -35,6 +35,7 @@ def calibrate(
     normal_dose: Path | str,
     *,
     unpaired: bool = False,
+    slice_number: int | None = None,
     objective: str | None = None,
     site: str | None = None,
     method: str | None = None,
@@ -52,7 +53,7 @@ def calibrate(
     if output is not None:
         _check_output(Path(output))
 
-    slices = CalibrationSlices.read(Path(low_dose), Path(normal_dose))
+    slices = CalibrationSlices.read(Path(low_dose), Path(normal_dose), slice_number)
     if len(models) > 1 and (output is not None or slices.low.protocol.cone_beam):
         kind = "cone_beam" if slices.low.protocol.cone_beam else "low_dose"
         models = [one for one in models if one.method.degradation == kind][:1]
@@ -83,7 +84,7 @@ def _save(
     fit, name = fitted.fit, model.method.name
     calibration = Calibration(
         *(name, model.id, slices.low.protocol, fit.blend, fitted.objective, fitted.paired, fit.kept),
-        *(fit.loss_before, fit.loss_after, tuple(sorted({slices.low.patient, slices.normal.patient}))),
+        *(fit.loss_before, fit.loss_after, slices.patients),
         now.isoformat(timespec="microseconds"),
     )
     images_hu = {"input": slices.low_hu, "uncalibrated": fitted.before_hu, "calibrated": fitted.after_hu}

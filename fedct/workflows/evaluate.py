@@ -9,8 +9,11 @@ import numpy as np
 
 from fedct.core.hounsfield import BODY_HU
 from fedct.core.volume import Hu
+from fedct.dicom.masks import Mask
 from fedct.dicom.pair_series import matching_slices
-from fedct.dicom.read_series import Series, find_series
+from fedct.dicom.read_series import find_series
+from fedct.dicom.series import Series
+from fedct.dicom.write_series import study_uid_for
 from fedct.errors import InputError
 from fedct.metrics.scores import DEFAULT_WINDOW_HU, Scores, check_window, mean_scores, score_slice
 from fedct.progress import Progress, silent, tracked
@@ -41,23 +44,37 @@ def evaluate(
     *,
     body: bool = False,
 ) -> Evaluation:
-    """Score DICOM files or folders, matched by patient and position. Two slices are in memory at a time.
+    """Score files or folders, matched by patient and position.
 
     Each slice needs exactly one partner, except that a single file picks its own from a folder.
-    With `body`, only pixels count that lie in the reference's body and in the image's field of view.
+    With `body`, only pixels count that lie in the reference's body and in the image's field of view, or else in
+    the mask that lies beside the reference.
     """
     check_window(window_hu)
     scored, references = find_series(images, progress).series, find_series(reference, progress).series
+    # A SynthRAD case holds its CBCT beside its CT.
+    with_ct = {one.patient for one in references if one.is_volume and not one.protocol.cone_beam}
+    references = [one for one in references if not (one.protocol.cone_beam and one.patient in with_ct)]
     pairs = _pair(scored, references)
     if images.is_dir():
         _require_all_used(references, pairs, images)
-    by_patient = defaultdict(list)
+    by_patient, masks = defaultdict(list), {one: Mask(one) for one in references if body}
     for image, partner in tracked(pairs, "Scoring", len(pairs), progress):
         image_hu, reference_hu = image.series.read(image.number), partner.series.read(partner.number)
-        scores = score_slice(image_hu, in_body(reference_hu, image_hu) if body else reference_hu, window_hu)
-        by_patient[image.series.patient].append(scores)
+        if body and (mask := masks[partner.series]).path:
+            reference_hu = mask.apply(reference_hu, partner.number)
+            if np.isnan(reference_hu).all():  # it would score as perfect
+                continue
+        elif body:
+            reference_hu = in_body(reference_hu, image_hu)
+        by_patient[partner.series.patient].append(score_slice(image_hu, reference_hu, window_hu))
+    if not by_patient:
+        raise InputError(f"The mask beside {reference} is empty on these slices. Leave --body out.")
     return Evaluation(
-        mean_scores(map(mean_scores, by_patient.values())), window_hu, len(by_patient), len(pairs)
+        mean_scores(map(mean_scores, by_patient.values())),
+        window_hu,
+        len(by_patient),
+        sum(map(len, by_patient.values())),
     )
 
 
@@ -72,21 +89,32 @@ def in_body(reference_hu: Hu, image_hu: Hu) -> Hu:
 
 
 def _pair(scored: list[Series], references: list[Series]) -> list[tuple[_Slice, _Slice]]:
-    by_patient = defaultdict(list)
+    by_patient, by_case = defaultdict(list), defaultdict(list)
     for series in references:
         by_patient[series.patient].append(series)
+        by_case[_case(series)].append(series)
     pairs = []
-    claimed: dict[Path, Path] = {}
+    claimed: dict[_Slice, _Slice] = {}
     for series in scored:
-        for number, partner in enumerate(_partners(series, by_patient[series.patient])):
-            path = series.paths[number]
-            if (rival := claimed.setdefault(partner.path, path)) != path:
+        own = by_patient[series.patient] or (by_case[_case(series)] if _case(series) else [])
+        if not own and len(scored) == len(references) == 1 and (series.is_volume or references[0].is_volume):
+            own = references  # a volume names no patient
+        for number, partner in enumerate(_partners(series, own)):
+            image = _Slice(series, number)
+            if (rival := claimed.setdefault(partner, image)) != image:
                 raise InputError(
-                    f"{rival} and {path} both match the reference {partner.path}. "
+                    f"{rival.path} and {image.path} both match the reference {partner.path}. "
                     "Score one version of a scan at a time."
                 )
-            pairs.append((_Slice(series, number), partner))
+            pairs.append((image, partner))
     return pairs
+
+
+def _case(series: Series) -> str:
+    """For volumes, and the DICOM that fedct made of them: the same name in another folder is the same case."""
+    shared = series.headers[0].shared
+    from_volume = series.is_volume or shared.identity.study_uid == study_uid_for(shared.identity.patient_id)
+    return shared.identity.patient_id.rpartition("/")[2] if from_volume else ""
 
 
 def _partners(series: Series, own_patient: list[Series]) -> list[_Slice]:
@@ -121,8 +149,9 @@ def _partners(series: Series, own_patient: list[Series]) -> list[_Slice]:
 
 def _require_all_used(references: list[Series], pairs: list[tuple[_Slice, _Slice]], images: Path) -> None:
     """A score over a part of a set would pass for a score over all of it."""
-    used = {partner.path for _, partner in pairs}
-    if unused := [path for series in references for path in series.paths if path not in used]:
+    used = {partner for _, partner in pairs}
+    every = (_Slice(series, number) for series in references for number in range(len(series)))
+    if unused := [one.path for one in every if one not in used]:
         raise InputError(
             f"{images} has no image for {len(unused)} of the reference's {len(unused) + len(used)} slices, "
             f"such as {unused[0]}. Both sets must hold the same slices."

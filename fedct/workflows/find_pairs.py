@@ -1,21 +1,14 @@
-"""Tell a site's real pairs from its routine scans."""
+"""Tell one patient's real pairs from their routine scans."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import torch
-
-from fedct.core.methods.method import Degradation
-from fedct.core.pairing import same_anatomy, slice_noise_hu
-from fedct.core.physics.low_dose import LOWEST_DOSE
-from fedct.core.registration import same_outline
-from fedct.core.volume import spread_runs
+from fedct.core.protocol import LOWEST_DOSE, Degradation
+from fedct.dicom.manifest import Manifest, said_of
 from fedct.dicom.pair_series import matching_slices
-from fedct.dicom.read_series import Series
+from fedct.dicom.series import Series, UnusableImage
 from fedct.errors import InputError
-
-log = logging.getLogger(__name__)
+from fedct.storage.cache import Cache
 
 _HIGHEST_DOSE = 0.85  # closer than this, two series are repeats of one dose
 
@@ -30,70 +23,110 @@ class Source:
     low_indices: tuple[int, ...] = ()  # one for each of `indices`
     dose_fraction: float | None = None  # of the twin, judged by the noise
 
+    @classmethod
+    def alone(cls, series: Series) -> "Source":
+        return cls(series, tuple(range(len(series))))
 
-def find_sources(series: Sequence[Series], degradation: Degradation = "low_dose") -> list[Source]:
+    @classmethod
+    def paired(cls, low: Series, normal: Series, dose_fraction: float | None = None) -> "Source":
+        low_indices, indices = zip(*matching_slices(low, normal), strict=True)
+        return cls(normal, indices, low, low_indices, dose_fraction)
+
+    @property
+    def series(self) -> tuple[Series, ...]:
+        return (self.normal, self.low) if self.low else (self.normal,)
+
+
+def declared_pairs(series: Sequence[Series], manifest: Manifest) -> dict[Series, Series]:
+    """The reference of each series that the manifest pairs."""
+
+    def within(path: str) -> list[Series]:
+        found = [one for one in series if said_of(one.headers[0].file, {path: True})]
+        if len(found) > 1:
+            raise InputError(
+                f"{manifest.path} pairs {path}, which holds {len(found)} series. Name a folder with one."
+            )
+        return found
+
+    pairs = {}
+    for degraded, reference in manifest.pairs:
+        # A side that is unreadable or lies outside the data folder is no fault of the manifest.
+        for low, normal in zip(within(degraded), within(reference), strict=False):
+            if low is normal or normal.protocol.cone_beam or not matching_slices(low, normal):
+                raise InputError(
+                    f"{manifest.path} pairs {degraded} with {reference}, but the second must be another series, "
+                    "a CT, with slices on the same grid at the same positions. fedct resamples nothing."
+                )
+            pairs[low] = normal
+    return pairs
+
+
+def find_sources(
+    series: Sequence[Series], degradation: Degradation, declared: dict[Series, Series], cache: Cache
+) -> list[Source]:
     """What one patient's series offer. A cone-beam scan is never a reference, and needs a registered CT."""
-    sources = _dose_sources([one for one in series if not one.protocol.cone_beam])
+    sources = _dose_sources([one for one in series if not one.protocol.cone_beam], declared, cache)
     if degradation == "low_dose":
         return sources
-    cts = list({one.normal.uid: one.normal for one in sources}.values())
-    pairs = []
+    cts, pairs = list(dict.fromkeys(one.normal for one in sources)), []
     for cbct in (one for one in series if one.protocol.cone_beam):
-        if pair := next(filter(None, (_as_registered(cbct, ct) for ct in cts)), None):
-            pairs.append(pair)
-        else:
-            log.warning(
-                "Left out %s: it is a cone-beam scan, and no CT on its grid shows the same anatomy.",
-                cbct.paths[0].parent,
-            )
-    paired = {pair.normal.uid for pair in pairs}
-    return pairs + [Source(ct, tuple(range(len(ct)))) for ct in cts if ct.uid not in paired]
+        if ct := declared.get(cbct) or next((ct for ct in cts if _is_registered(cbct, ct, cache)), None):
+            pairs.append(Source.paired(cbct, ct))
+    paired = {pair.normal for pair in pairs}
+    return pairs + [Source.alone(ct) for ct in cts if ct not in paired]
 
 
-def _as_registered(cbct: Series, ct: Series) -> Source | None:
-    if not (matches := matching_slices(cbct, ct)):
-        return None
-    index, ct_index = matches[len(matches) // 2]
-    try:
-        hu, ct_hu = torch.from_numpy(cbct.read(index)), torch.from_numpy(ct.read(ct_index))
-    except InputError:
-        return None
-    low_indices, indices = zip(*matches, strict=True)
-    return Source(ct, indices, cbct, low_indices) if same_outline(hu, ct_hu) else None
-
-
-def _dose_sources(series: Sequence[Series]) -> list[Source]:
+def _dose_sources(series: Sequence[Series], declared: dict[Series, Series], cache: Cache) -> list[Source]:
     """Each noisier twin with its cleanest partner, and the others on their own."""
     pairs = []
     for low in series:
-        found = [pair for normal in series if normal is not low and (pair := _as_pair(low, normal))]
-        if found:
-            pairs.append(min(found, key=lambda pair: pair.dose_fraction or 1))
-    taken = {one.uid for pair in pairs for one in (pair.normal, pair.low) if one}
-    return pairs + [Source(one, tuple(range(len(one)))) for one in series if one.uid not in taken]
+        partners = [declared[low]] if low in declared else [one for one in series if _may_pair(low, one)]
+        if low not in declared and low in declared.values():
+            continue
+        doses = {one: dose for one in partners if (dose := _dose(low, one, low in declared, cache))}
+        if doses:
+            normal = min(doses, key=doses.__getitem__)
+            pairs.append(Source.paired(low, normal, doses[normal]))
+    taken = {one for pair in pairs for one in pair.series}
+    return pairs + [Source.alone(one) for one in series if one not in taken]
 
 
-def _as_pair(low: Series, normal: Series) -> Source | None:
+def _may_pair(low: Series, normal: Series) -> bool:
     # A sharper kernel or a thinner slice of the same scan is noisier too, but is not a lower dose.
-    unbound = {"exposure_mas": None, "kvp": None}
-    if replace(low.protocol, **unbound) != replace(normal.protocol, **unbound):  # type: ignore[arg-type]
+    low_protocol, normal_protocol = (
+        replace(one.protocol, exposure_mas=None, kvp=None) for one in (low, normal)
+    )
+    return low is not normal and low_protocol == normal_protocol
+
+
+def _dose(low: Series, normal: Series, vouched: bool, cache: Cache) -> float | None:
+    def work_out() -> float | None:
+        from fedct.workflows.judge_pairs import noise_dose  # a known answer needs no torch
+
+        return noise_dose(low, normal, matches, vouched)
+
+    try:
+        matches = matching_slices(low, normal)
+        dose = (
+            cache.answer(("dose", low.fingerprint, normal.fingerprint, vouched), work_out)
+            if matches
+            else None
+        )
+    except UnusableImage:
         return None
-    matches, doses = matching_slices(low, normal), []
-    for index in spread_runs(len(matches), runs=3, length=1):
-        try:
-            low_hu, normal_hu = map(
-                torch.from_numpy, (low.read(matches[index][0]), normal.read(matches[index][1]))
-            )
-        except InputError:
-            continue  # reported when the series is loaded
-        if not same_anatomy(low_hu, normal_hu, normal.spacing_mm[0]):
-            return None
-        low_noise_hu, normal_noise_hu = slice_noise_hu(low_hu, normal_hu), slice_noise_hu(normal_hu)
-        if low_noise_hu is None or normal_noise_hu is None:
-            # With no flat tissue, the steps between pixels still tell which is the noisier.
-            low_noise_hu, normal_noise_hu = (float(hu.diff().abs().nanmedian()) for hu in (low_hu, normal_hu))
-        doses.append((normal_noise_hu / low_noise_hu) ** 2 if low_noise_hu else 1.0)
-    if not doses or (dose_fraction := sum(doses) / len(doses)) > _HIGHEST_DOSE:
+    if dose is None or (dose > _HIGHEST_DOSE and not vouched):
         return None
-    low_indices, indices = zip(*matches, strict=True)
-    return Source(normal, indices, low, low_indices, max(dose_fraction, LOWEST_DOSE))
+    return min(max(dose, LOWEST_DOSE), _HIGHEST_DOSE)
+
+
+def _is_registered(cbct: Series, ct: Series, cache: Cache) -> bool:
+    def work_out() -> bool:
+        from fedct.workflows.judge_pairs import is_registered  # a known answer needs no torch
+
+        return is_registered(cbct, ct, matches)
+
+    try:
+        matches = matching_slices(cbct, ct)
+        return bool(matches) and cache.answer(("outline", cbct.fingerprint, ct.fingerprint), work_out)
+    except UnusableImage:
+        return False

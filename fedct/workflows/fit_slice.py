@@ -15,7 +15,8 @@ from fedct.core.perceptual import Perceptual
 from fedct.core.registration import LEAST_OVERLAP, register, same_outline
 from fedct.core.volume import context_indices
 from fedct.dicom.pair_series import matching_slices
-from fedct.dicom.read_series import Series, slice_in_series
+from fedct.dicom.read_series import slice_in_series
+from fedct.dicom.series import Series
 from fedct.errors import InputError
 from fedct.storage.vgg_weights import load_vgg
 
@@ -34,14 +35,29 @@ class CalibrationSlices:
     normal_index: int
     normal_hu: Tensor
 
+    @property
+    def patients(self) -> tuple[str, ...]:
+        return tuple(
+            sorted({key for one in (self.low, self.normal) for key in (one.patient, one.sure_patient)})
+        )
+
     @classmethod
-    def read(cls, low_path: Path, normal_path: Path) -> "CalibrationSlices":
+    def read(cls, low_path: Path, normal_path: Path, slice_number: int | None = None) -> "CalibrationSlices":
+        """Of a file with many slices, the middle one or the one numbered; of a second, the one at its place."""
         (low, index), (normal, normal_index) = slice_in_series(low_path), slice_in_series(normal_path)
+        if slice_number is not None:
+            frames = [1 + header.frame if header.frame is not None else None for header in low.headers]
+            if slice_number not in frames:
+                held = "one slice" if frames[0] is None else f"slices 1 to {len(frames)}"
+                raise InputError(f"{low_path} holds {held}. Correct --slice, or leave it out.")
+            index = frames.index(slice_number)
+        if normal.headers[0].frame is not None:
+            normal_index = dict(matching_slices(low, normal)).get(index, normal_index)
+        elif low.headers[0].frame is not None and slice_number is None:
+            index = dict(matching_slices(normal, low)).get(normal_index, index)
         for series in (low, normal):
             if series.denoised:
-                raise InputError(
-                    f"fedct has denoised the slice in {series.paths[0].parent}. Give the original."
-                )
+                raise InputError(f"fedct has denoised the slice in {series.place}. Give the original.")
         low_hu, normal_hu = torch.from_numpy(low.read(index)), torch.from_numpy(normal.read(normal_index))
         if torch.equal(low_hu.nan_to_num(), normal_hu.nan_to_num()):
             raise InputError(

@@ -9,7 +9,7 @@ import torch
 
 from fedct.core.inference import Blend, Restorer
 from fedct.core.methods.method import Method
-from fedct.core.volume import Hu
+from fedct.core.volume import Hu, Volume
 from fedct.errors import InputError
 from fedct.metrics.scores import DEFAULT_WINDOW_HU, Scores, mean_scores, score_slice
 from fedct.storage.calibration_file import matching_calibration
@@ -44,7 +44,7 @@ def score_model(method: Method, held_out: Sequence[HeldOut], device: torch.devic
     if not held_out:
         return None
     restorer = Restorer(method, device)
-    restored = _mean_over_patients(held_out, lambda one: _restore(restorer, one, None))
+    restored = _mean_over_patients(held_out, lambda low, one: _restore(restorer, low, one, None))
     return SiteScores(_patients(held_out), _input_scores(held_out), restored)
 
 
@@ -83,13 +83,15 @@ def score_calibrated(
             model.method.name,
         )
     restorer = Restorer(model.method, device)
-    uncalibrated = _mean_over_patients(scored, lambda one: _restore(restorer, one, None))
-    calibrated = _mean_over_patients(scored, lambda one: _restore(restorer, one, blends[one.protocol]))
+    uncalibrated = _mean_over_patients(scored, lambda low, one: _restore(restorer, low, one, None))
+    calibrated = _mean_over_patients(
+        scored, lambda low, one: _restore(restorer, low, one, blends[one.protocol])
+    )
     return CalibratedScores(_patients(scored), _input_scores(scored), uncalibrated, calibrated, matched)
 
 
-def _restore(restorer: Restorer, one: HeldOut, blend: Blend | None) -> Iterable[Hu]:
-    return restorer.restore(lambda index: one.degraded.hu[index], one.degraded.adjoins, blend, one.scored)
+def _restore(restorer: Restorer, degraded: Volume, one: HeldOut, blend: Blend | None) -> Iterable[Hu]:
+    return restorer.restore(degraded.hu.__getitem__, degraded.adjoins, blend, one.scored)
 
 
 def _patients(held_out: Sequence[HeldOut]) -> int:
@@ -97,12 +99,15 @@ def _patients(held_out: Sequence[HeldOut]) -> int:
 
 
 def _input_scores(held_out: Sequence[HeldOut]) -> Scores:
-    return _mean_over_patients(held_out, lambda one: one.degraded.hu[list(one.scored)])
+    return _mean_over_patients(held_out, lambda low, one: low.hu[list(one.scored)])
 
 
-def _mean_over_patients(held_out: Sequence[HeldOut], images: Callable[[HeldOut], Iterable[Hu]]) -> Scores:
+def _mean_over_patients(
+    held_out: Sequence[HeldOut], images: Callable[[Volume, HeldOut], Iterable[Hu]]
+) -> Scores:
     by_patient = defaultdict(list)
     for one in held_out:
-        for index, image_hu in zip(one.scored, images(one), strict=True):
-            by_patient[one.patient].append(score_slice(image_hu, one.reference_hu[index]))
+        degraded, reference_hu = one.load()
+        for index, image_hu in zip(one.scored, images(degraded, one), strict=True):
+            by_patient[one.patient].append(score_slice(image_hu, reference_hu[index]))
     return mean_scores(map(mean_scores, by_patient.values()))

@@ -11,10 +11,11 @@ import torch
 
 from fedct.core.hardware import choose_device
 from fedct.core.physics.cone_beam import ConeBeam, pseudo_cbct
-from fedct.core.physics.low_dose import LOWEST_DOSE, Scanner, fit_scanner, missing_noise, with_noise
+from fedct.core.physics.low_dose import Scanner, fit_scanner, missing_noise, with_noise
+from fedct.core.protocol import LOWEST_DOSE
 from fedct.core.volume import Hu, spread_runs
-from fedct.dicom.read_series import Series
-from fedct.dicom.write_series import Derivation
+from fedct.dicom.derivation import Derivation
+from fedct.dicom.series import Series
 from fedct.errors import InputError
 from fedct.progress import Progress, silent, tracked
 from fedct.workflows.derived_series import Images, check_output, series_in, write_outputs
@@ -53,6 +54,12 @@ def simulate(
     series, chosen_device = series_in(images, progress).series, choose_device(device)
 
     def derive(one: Series) -> tuple[Iterable[Hu], Derivation]:
+        if one.grid.plane != "axial":
+            log.warning(
+                "%s is %s, but is simulated as if it had been scanned in that plane.",
+                one.place,
+                one.grid.plane,
+            )
         if dose_fraction is None:
             text = f"Cone-beam errors added by fedct, seed {seed}"
             slices_hu = as_cone_beam(one, range(len(one)), seed, chosen_device)
@@ -65,8 +72,8 @@ def simulate(
         derivation = Derivation(label, f"Noise added by fedct for {label}, seed {seed}", dose_fraction)
         return tracked(slices_hu, "Simulating", len(one), progress), derivation
 
-    places = write_outputs(series, Path(output), derive)
-    return [Simulated(one.paths[0], place, len(one)) for one, place in zip(series, places, strict=True)]
+    places = write_outputs(series, Path(output), derive).places
+    return [Simulated(one.paths[0], place, len(one)) for one, place in places.items()]
 
 
 def scanner_of(series: Series, seed: int, device: torch.device) -> tuple[Scanner, torch.Generator]:
@@ -76,7 +83,7 @@ def scanner_of(series: Series, seed: int, device: torch.device) -> tuple[Scanner
     if not scanner.measured:
         log.warning(
             "%s shows no noise in soft tissue to match, so it is taken to have had %d photons per ray.",
-            series.paths[0].parent,
+            series.place,
             scanner.photons,
         )
     return scanner, torch.Generator(device).manual_seed(zlib.crc32(sample.hu.tobytes() + str(seed).encode()))

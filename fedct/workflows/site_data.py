@@ -1,29 +1,39 @@
 """A site's folder of scans, made ready for training and for scoring."""
 
 import logging
-from collections import defaultdict
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from fedct.core.cone_beam_slices import SliceSampler
 from fedct.core.hardware import CPU
 from fedct.core.limits import require_within
-from fedct.core.methods.method import Degradation
-from fedct.core.physics.low_dose import LOWEST_DOSE
+from fedct.core.protocol import LOWEST_DOSE, Degradation
 from fedct.core.slices import Augmentation, PatchSampler, Sampler, TrainingSeries
 from fedct.core.training import TrainingSettings
 from fedct.core.volume import spread_runs
-from fedct.dicom.read_series import find_series
+from fedct.core.working_set import WorkingSet
+from fedct.dicom.masks import Mask
+from fedct.dicom.pair_series import matching_slices
+from fedct.dicom.read_series import find_series, summary
+from fedct.dicom.series import UnusableImage
 from fedct.errors import InputError
 from fedct.progress import Progress, silent, tracked
-from fedct.workflows.find_pairs import Source, find_sources
-from fedct.workflows.prepare_series import ConeBeamSeries, HeldOut, LowDoseSeries
-from fedct.workflows.split import split_patients
+from fedct.storage.cache import Cache, key_of
+from fedct.workflows.cached_series import CachedSeries
+from fedct.workflows.find_pairs import Source
+from fedct.workflows.prepare_series import ConeBeamSeries, HeldOut, LowDoseSeries, Parts, scoring_slices
+from fedct.workflows.site_index import SiteIndex, indexed, sort_series
+from fedct.workflows.split import HELD_OUT_SHARE, split_patients
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 _TRAINING_RUN = 8  # slices
 _MOST_SCORED_PER_SERIES = 6
 
@@ -32,53 +42,53 @@ _MOST_SCORED_PER_SERIES = 6
 class DataSettings:
     dose_fraction: float = 0.25  # simulated for series that have no low-dose twin
     cbct_seed: int = 0  # picks the simulated cone-beam scanner on which held-out patients are scored
-    held_out_share: float = 0.2  # of the patients
-    max_slices: int = 2000  # held in memory for training: 1 MB each at 512 x 512
+    held_out_share: float = HELD_OUT_SHARE  # of the patients
+    max_slices: int = 5000  # prepared for training: 1 MB of disk each at 512 x 512
+    memory_mb: int = 1000  # of those, held in memory at a time
     scored_slices: int = 48  # in all, but at least one and at most six for each held-out series
 
     def __post_init__(self) -> None:
         require_within(LOWEST_DOSE, 0.95, dose_fraction=self.dose_fraction)
         require_within(0, 0.9, held_out_share=self.held_out_share)
-        require_within(1, 1e6, max_slices=self.max_slices, scored_slices=self.scored_slices)
+        require_within(
+            1, 1e7, max_slices=self.max_slices, memory_mb=self.memory_mb, scored_slices=self.scored_slices
+        )
 
 
 @dataclass(frozen=True)
 class SiteData:
-    training: list[TrainingSeries]
-    training_patients: int
+    training: dict[str, list[CachedSeries]]  # by patient
     held_out: list[HeldOut]
     degradation: Degradation
+    memory_mb: int
+
+    @property
+    def training_patients(self) -> int:
+        return len(self.training)
+
+    @property
+    def training_series(self) -> list[CachedSeries]:
+        return [one for own in self.training.values() for one in own]
 
     @property
     def training_slices(self) -> int:
-        return sum(len(one.adjoins) for one in self.training)
+        return sum(one.slices for one in self.training_series)
 
     def sampler(self, training: TrainingSettings, context_slices: int, device: torch.device) -> Sampler:
-        if self.degradation == "cone_beam":
-            return SliceSampler(self.training, training.patch_px, device)
-        augmentation = Augmentation(training.other_dose_share, training.other_kernel_share)
-        return PatchSampler(self.training, training.patch_px, context_slices, augmentation, device)
+        def build(series: list[TrainingSeries]) -> Sampler:
+            if self.degradation == "cone_beam":
+                return SliceSampler(series, training.patch_px, device)
+            augmentation = Augmentation(training.other_dose_share, training.other_kernel_share)
+            return PatchSampler(series, training.patch_px, context_slices, augmentation, device)
+
+        return WorkingSet(self.training_series, self.memory_mb * 10**6, build)
 
 
 def index_site(
     folder: Path, progress: Progress = silent, degradation: Degradation = "low_dose"
 ) -> dict[str, list[Source]]:
     """Each patient's usable series, paired where they can be."""
-    by_patient = defaultdict(list)
-    for series in find_series(folder, progress).series:
-        if series.denoised:
-            log.warning("Left out %s: fedct has denoised it.", series.paths[0].parent)
-        else:
-            by_patient[series.patient].append(series)
-    if not by_patient:
-        raise InputError(f"{folder} holds only series that fedct has denoised. Name the original scans.")
-    patients = tracked(by_patient.items(), "Looking for pairs", len(by_patient), progress)
-    sources = {patient: found for patient, series in patients if (found := find_sources(series, degradation))}
-    if not sources:
-        raise InputError(
-            f"{folder} holds only cone-beam scans. Training needs CT scans too, as the reference."
-        )
-    return sources
+    return _index(folder, degradation, Cache(folder), progress).sources
 
 
 def load_site_data(
@@ -95,43 +105,115 @@ def load_site_data(
     prepare: ConeBeamSeries | LowDoseSeries = LowDoseSeries(settings.dose_fraction, device)
     if degradation == "cone_beam":
         prepare = ConeBeamSeries(settings.cbct_seed, device)
-    sources = index_site(folder, progress, degradation)
-    split = split_patients(sources, settings.held_out_share, split_file)
+    cache = Cache(folder)
+    index = _index(folder, degradation, cache, progress)
+    split = split_patients(index.sources, settings.held_out_share, split_file, index.held_out)
     to_train, to_score = (
-        [one for p in side for one in sources[p]] for side in (split.training, split.held_out)
+        [one for patient in side for one in index.sources[patient]]
+        for side in (split.training, split.held_out)
     )
-
     to_train = [] if scoring_only else to_train
     available = sum(len(one.indices) for one in to_train)
-    share = min(1.0, settings.max_slices / max(1, available))
+    # In coarse steps, so that one more patient does not change what is cached of all the others.
+    share = min(1.0, 2 ** (math.floor(4 * math.log2(settings.max_slices / max(1, available))) / 4))
     scored = min(_MOST_SCORED_PER_SERIES, max(1, settings.scored_slices // max(1, len(to_score))))
-    training, trained, held_out = [], set(), []
+
+    def cached(source: Source, chosen: list[int], make: Callable[[Source, list[int]], Parts]) -> CachedSeries:
+        facts = (
+            make.__name__,
+            prepare,
+            source.dose_fraction,
+            source.indices,
+            chosen,
+            Mask(source.normal).fingerprint,
+        )
+        name = f"{'-'.join(one.fingerprint for one in source.series)}.{key_of(*facts)}"
+        return CachedSeries(cache, name, partial(make, source, chosen))
+
+    def for_training(source: Source) -> CachedSeries:
+        count = len(source.indices)
+        length = min(kept := max(1, round(share * count)), _TRAINING_RUN)
+        return cached(
+            source, spread_runs(count, kept // length if share < 1 else count, length), prepare.for_training
+        )
+
+    def for_scoring(source: Source) -> HeldOut:
+        normal, (chosen, places) = (
+            source.normal,
+            scoring_slices(len(source.indices), scored, prepare.scoring_run),
+        )
+        protocol = source.low.protocol if source.low else prepare.simulated_protocol(normal.protocol)
+        stored = cached(source, chosen, prepare.for_scoring)
+        return HeldOut(normal.patient, protocol, normal.spacing_mm, places, stored)
+
+    data = SiteData({}, [], degradation, settings.memory_mb)
     for source in tracked(to_train + to_score, "Preparing series", len(to_train + to_score), progress):
-        count, patient = len(source.indices), source.normal.patient
-        try:
-            if patient in split.held_out:
-                held_out.append(prepare.for_scoring(source, scored))
-            else:
-                kept = max(1, round(share * count))
-                length = min(kept, _TRAINING_RUN)
-                chosen = spread_runs(count, kept // length if share < 1 else count, length)
-                training.append(prepare.for_training(source, chosen))
-                trained.add(patient)
-        except InputError as error:
-            log.warning("Left out a series. %s", error)
-    data = SiteData(training, len(trained), held_out, degradation)
+        if source.normal.patient in split.held_out:
+            data.held_out.extend(_without_damage(source, for_scoring))
+        elif prepared := _without_damage(source, for_training):
+            data.training.setdefault(source.normal.patient, []).extend(prepared)
     if scoring_only:
         return data
-    if not training:
+    if not data.training:
         raise InputError(
             f"None of the series in {folder} that would train could be read. See the reasons above."
         )
 
-    pairs = sum(not one.simulated for one in training)
+    pairs = sum(not one.simulated for one in data.training_series)
     log.info(
         "Training patients: %d, with %d of their %d slices (real pairs: %d series; simulated %s: %d). "
         "Held-out patients: %d.",
-        *(len(trained), data.training_slices, available, pairs),
-        *(prepare, len(training) - pairs, len({one.patient for one in held_out})),
+        *(data.training_patients, data.training_slices, available, pairs),
+        *(prepare, len(data.training_series) - pairs, len({one.patient for one in data.held_out})),
     )
     return data
+
+
+def _index(folder: Path, degradation: Degradation, cache: Cache, progress: Progress) -> SiteIndex:
+    found = indexed(folder, cache, lambda index: find_series(folder, progress, index=index))
+    index = sort_series(found, degradation, cache, progress)
+    for line in summary([(series.place, reason) for series, reason in index.set_aside.items()]):
+        log.warning("Left out %s", line)
+    if not index.sources:
+        raise InputError(
+            f"{folder} holds only cone-beam scans, or series that fedct has denoised. "
+            "Training needs original CT scans, as the reference."
+        )
+    return index
+
+
+def _without_damage(source: Source, prepare: Callable[[Source], T]) -> list[T]:
+    """Damage inside compressed pixels shows only now. It costs its own slice, or at worst its series."""
+    try:
+        try:
+            return [prepare(source)]
+        except UnusableImage:
+            readable = _readable(source)
+            if readable is None:
+                return []
+            return [prepare(readable)]
+    except UnusableImage as error:
+        log.warning("Left out %s. %s", source.normal.place, error)
+        return []
+
+
+def _readable(source: Source) -> Source | None:
+    damaged: dict[Path, str] = {}
+    for series in source.series:
+        for index, path in enumerate(series.paths):
+            try:
+                if path not in damaged:
+                    series.read(index)
+            except UnusableImage as error:
+                damaged[path] = error.reason
+    for line in summary(list(damaged.items())):
+        log.warning("Left out %s", line)
+    normal, *low = (
+        replace(one, headers=tuple(header for header in one.headers if header.path not in damaged))
+        for one in source.series
+    )
+    if not len(normal):
+        return None
+    if low and len(low[0]) and matching_slices(low[0], normal):
+        return Source.paired(low[0], normal, source.dose_fraction)
+    return Source.alone(normal)

@@ -2,11 +2,14 @@
 
 import shutil
 import subprocess
+import zlib
 
+import imagecodecs
 import numpy as np
 import pytest
 from pydicom import Dataset, uid
 from pydicom.dataset import FileMetaDataset
+from pydicom.encaps import encapsulate
 
 from fedct.dicom.read_series import find_series
 
@@ -59,6 +62,39 @@ def save(dataset, path):
     return path
 
 
+def _unsigned(encode, **options):
+    return lambda stored: encode(stored.view(np.uint16), **options)
+
+
+_J2K = lambda stored: imagecodecs.jpeg2k_encode(stored, codecformat="j2k", reversible=True)  # noqa: E731
+_HTJ2K = lambda stored: imagecodecs.htj2k_encode(stored, reversible=True)  # noqa: E731
+ENCODERS = {
+    "1.2.840.10008.1.2.1.98": lambda stored: stored.tobytes(),
+    "1.2.840.10008.1.2.8.1": lambda stored: zlib.compress(stored.tobytes(), wbits=-15),
+    "1.2.840.10008.1.2.4.57": _unsigned(
+        imagecodecs.jpeg8_encode, lossless=True, predictor=4, bitspersample=16
+    ),
+    "1.2.840.10008.1.2.4.70": _unsigned(
+        imagecodecs.jpeg8_encode, lossless=True, predictor=1, bitspersample=16
+    ),
+    "1.2.840.10008.1.2.4.80": _unsigned(imagecodecs.jpegls_encode),
+    "1.2.840.10008.1.2.4.90": _J2K,
+    "1.2.840.10008.1.2.4.92": _J2K,
+    "1.2.840.10008.1.2.4.110": _unsigned(imagecodecs.jpegxl_encode, lossless=True),
+    "1.2.840.10008.1.2.4.201": _HTJ2K,
+    "1.2.840.10008.1.2.4.202": _HTJ2K,
+}
+
+
+def save_compressed(dataset, frames, syntax, path, **packing):
+    dataset.PixelData = encapsulate([bytes(ENCODERS[syntax](frame)) for frame in frames], **packing)
+    dataset["PixelData"].VR, dataset["PixelData"].is_undefined_length = "OB", True
+    dataset.file_meta.TransferSyntaxUID = syntax
+    dataset.file_meta.MediaStorageSOPClassUID, dataset.preamble = dataset.SOPClassUID, bytes(128)
+    dataset.save_as(path, implicit_vr=False, little_endian=True, force_encoding=True)
+    return path
+
+
 def write_ct(path, stored=None, z=0.0, **elements):
     return save(ct_dataset(stored, z, **elements), path)
 
@@ -81,3 +117,10 @@ def validation_errors(path):
     report = subprocess.run(["dciodvfy", path], capture_output=True, text=True, errors="replace").stderr
     assert "CTImage" in report
     return {line for line in report.splitlines() if line.startswith("Error")}
+
+
+def assert_same_geometry(a, b):
+    """Of two SimpleITK images."""
+    assert a.GetSize() == b.GetSize()
+    for fact in ("GetOrigin", "GetSpacing", "GetDirection"):
+        assert getattr(a, fact)() == pytest.approx(getattr(b, fact)(), abs=1e-4)

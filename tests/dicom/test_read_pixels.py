@@ -9,7 +9,15 @@ from pydicom.encaps import encapsulate
 from fedct.dicom.read_series import find_series
 from fedct.dicom.write_series import Derivation, write_derived
 from fedct.errors import InputError
-from tests.dicom.ct_files import ct_dataset, only_series, outside_circle, save, write_ct
+from tests.dicom.ct_files import (
+    ENCODERS,
+    ct_dataset,
+    only_series,
+    outside_circle,
+    save,
+    save_compressed,
+    write_ct,
+)
 
 HU = np.random.default_rng(0).integers(-500, 1500, (32, 32)).astype(np.int16) * 2
 
@@ -45,6 +53,24 @@ def test_every_uncompressed_syntax_reads_past_sequences(tmp_path, syntax):
     np.testing.assert_array_equal(read(save(nested_dataset(syntax), tmp_path / "a")), HU)
 
 
+@pytest.mark.parametrize("signed", [True, False])
+@pytest.mark.parametrize("syntax", ENCODERS)
+def test_every_lossless_compression_gives_equal_hu(tmp_path, syntax, signed):
+    stored = HU if signed else (HU + 1024).astype(np.uint16)
+    dataset = ct_dataset(stored, RescaleIntercept=0 if signed else -1024)
+    series = only_series(save_compressed(dataset, [stored], syntax, tmp_path / "a"))
+    np.testing.assert_array_equal(series.read(0), HU)
+    (path,) = write_derived(series, [series.read(0)], tmp_path, Derivation("a", "b"))
+    np.testing.assert_array_equal(pydicom.dcmread(path).pixel_array, stored)
+    assert "LossyImageCompression" not in pydicom.dcmread(path)
+
+
+def test_meta_information_without_a_preamble_is_read(tmp_path):
+    path = write_ct(tmp_path / "a", HU)
+    path.write_bytes(path.read_bytes()[132:])
+    np.testing.assert_array_equal(read(path), HU)
+
+
 @pytest.mark.parametrize("implicit", [True, False])
 def test_a_dataset_without_a_preamble_is_read(tmp_path, implicit):
     dataset = ct_dataset(HU)
@@ -63,6 +89,7 @@ def test_a_dataset_without_a_preamble_is_read(tmp_path, implicit):
         (np.int16, -100, {"PixelPaddingValue": ("SS", -200), "PixelPaddingRangeLimit": ("SS", -50)}),
         (np.int16, -100, {"PixelPaddingValue": ("US", 65486), "PixelPaddingRangeLimit": ("US", 65336)}),
         (np.uint16, 0, {"PixelPaddingValue": ("US", 0)}),
+        (np.uint16, 63536, {}),
         (np.uint16, 63536, {"PixelPaddingValue": ("SS", -2000)}),
         (np.uint16, 63536, {"PixelPaddingValue": ("US", 63536), "BitsStored": 12}),
     ],
@@ -95,7 +122,6 @@ def test_a_padding_value_that_tissue_has_too_punches_no_holes(tmp_path, value):
         ({"RescaleType": "MGML"}, "not HU"),
         ({"RescaleType": "US", "ImageType": ["DERIVED", "SECONDARY"]}, "not HU"),
         ({"ModalityLUTSequence": [Dataset()]}, "lookup table"),
-        ({"SOPClassUID": uid.EnhancedCTImageStorage}, "multi-frame"),
         ({"SOPClassUID": uid.SecondaryCaptureImageStorage}, "Secondary Capture"),
         ({"Modality": "PT"}, "not a CT"),
         ({"NumberOfFrames": 3}, "multi-frame"),
@@ -160,19 +186,18 @@ def test_a_stream_that_aborts_the_codec_costs_only_its_file(tmp_path):
     np.testing.assert_array_equal(read(save(good, tmp_path / "good")), HU)
 
 
-def test_real_codecs_agree_or_are_refused(shared):
+def test_real_codecs_agree(shared):
     folder = shared / "data/odd/codecs"
     stored = pydicom.dcmread(folder / "CTImage.dcm").pixel_array
     expected = np.where(stored == -2000, np.nan, stored - 1024)
     for path in folder.glob("CTImage.dcm_*"):
         ending = path.stem.rpartition(".")[2]
-        if ending in ("51", "53", "55"):
-            with pytest.raises(InputError, match=r"JPEG .* is not supported"):
-                read(path)
-        else:
-            np.testing.assert_allclose(
-                read(path), expected, atol={"50": 200, "81": 2, "91": 9}.get(ending, 0)
-            )
+        lossy_hu = {"50": 200, "51": 80, "53": 80, "55": 80, "81": 2, "91": 9}.get(ending, 0)
+        np.testing.assert_allclose(read(path), expected, atol=lossy_hu)
+        assert only_series(path).headers[0].shared.storage.lossy == bool(lossy_hu)
+    for refused, reason in (("codecs/CT0012*", "another quantity"), ("misc/eCT*", "another quantity")):
+        with pytest.raises(InputError, match=reason):
+            read(next(folder.parent.glob(refused)))
 
 
 def test_a_hole_in_a_jpeg_stream_is_not_read_as_pixels(shared, tmp_path):

@@ -2,10 +2,12 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
 from pydicom import uid
+from pydicom.fileset import FileSet
 from scipy.spatial.transform import Rotation
 
 from fedct.core.protocol import Protocol
@@ -83,6 +85,8 @@ def test_every_file_of_an_untidy_export_is_used_or_named(tmp_path, caplog):
     (tmp_path / "scan.nii.gz").touch()
     (tmp_path / "loop").symlink_to(tmp_path)
     (tmp_path / "knot").symlink_to(tmp_path / "knot")
+    (tmp_path / "empty").mkdir()
+    zipfile.ZipFile(tmp_path / "export.zip", "w").writestr("a", "b")
     os.mkfifo(tmp_path / "pipe")
     shutil.copy(first[0], tmp_path / "copy")
     write_ct(tmp_path / "renamed", z=1)
@@ -90,18 +94,20 @@ def test_every_file_of_an_untidy_export_is_used_or_named(tmp_path, caplog):
     write_ct(tmp_path / ".fedct-1.partial" / "draft", z=3)
     write_ct(tmp_path / "scout", z=3, ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"])
     found = find_series(tmp_path)
-    assert [values(series) for series in found.series] == [[0, 1, 2], [5, 6], [0]]
-    assert len({series.uid for series in found.series}) == 3
+    assert [values(series) for series in found.series] == [[0, 1, 2], [5, 6]]
     reasons = {
         ".fedct-1.partial": "unfinished",
         ".hidden": "hidden",
+        "stray": "stray",
         "copy": "duplicate",
+        "empty": "empty folder",
+        "export.zip": "unpack",
         "knot": "not a regular file",
         "loop": "read already",
         "notes.txt": "not a DICOM file",
         "pipe": "not a regular file",
         "renamed": "duplicate",
-        "scan.nii.gz": "not supported yet",
+        "scan.nii.gz": "damaged",
         "scout": "scout",
     }
     assert [path.name for path, _ in found.skipped] == list(reasons)
@@ -135,6 +141,14 @@ def test_rivals_for_one_position_are_both_left_out(tmp_path):
         ({"PatientID": "1", "PatientName": "Doe^J"}, {"PatientID": None, "PatientName": "DOE^J^^"}, True),
         ({"PatientID": "1", "StudyInstanceUID": "1.9"}, {"PatientID": "2", "StudyInstanceUID": "1.9"}, True),
         ({"PatientID": None}, {"PatientID": ""}, True),
+        *(
+            (
+                {"PatientID": "Anonymous", "PatientName": "L067_FD_3_1"},
+                {"PatientID": "Anonymous", "PatientName": name, "StudyInstanceUID": "1.9"},
+                same,
+            )
+            for name, same in (("L067_QD_3_SHARP_1", True), ("L096_FD_3_1", False))
+        ),
         (
             {"SpecificCharacterSet": "ISO_IR 100", "PatientID": "Zoë"},
             {"SpecificCharacterSet": "ISO_IR 192", "PatientID": "Zoë", "StudyInstanceUID": "1.9"},
@@ -180,6 +194,24 @@ def test_a_file_finds_its_series_beside_it_even_as_a_duplicate(tmp_path):
     for path in (paths[2], copy):
         series, index = slice_in_series(path)
         assert (values(series), index, series.paths[index]) == ([0, 1, 2], 1, path)
+
+
+def test_a_dicomdir_names_its_files_in_any_case_and_tells_which_are_missing(tmp_path):
+    disc, required = (
+        FileSet(),
+        {"StudyDate": "20200202", "StudyTime": "1200", "StudyID": "1", "SeriesNumber": 1},
+    )
+    for z in range(3):
+        disc.add(write_ct(tmp_path / "a", z=z, InstanceNumber=z, **required))
+    disc.write(tmp_path / "disc")
+    first, second, third = sorted((tmp_path / "disc").rglob("IM*"))
+    second.rename(second.with_name(f"{second.name.lower()}.;1"))
+    third.unlink()
+    write_ct(tmp_path / "disc" / "unlisted", z=9)
+    found = find_series(tmp_path / "disc" / "DICOMDIR")
+    assert (values(found.series[0]), found.series[0].paths[0]) == ([0, 1], first)
+    assert found.skipped == [(third, "in the DICOMDIR, but missing")]
+    assert values(only_series(tmp_path / "disc")) == [0, 1, 9]
 
 
 def test_nothing_usable_is_an_error_that_says_why(tmp_path):

@@ -1,6 +1,7 @@
 import numpy as np
 import pydicom
 import pytest
+import SimpleITK as sitk
 from pydicom import Dataset, uid
 
 from fedct.core.protocol import Protocol
@@ -10,6 +11,7 @@ from fedct.dicom.read_series import find_series
 from fedct.dicom.write_series import Derivation, write_derived, write_new
 from fedct.errors import FedctError, InputError
 from tests.dicom.ct_files import (
+    assert_same_geometry,
     ct_dataset,
     needs_dciodvfy,
     only_series,
@@ -200,12 +202,15 @@ def test_a_new_series_and_its_derivatives_are_valid(tmp_path):
 @needs_dciodvfy
 def test_real_images_come_back_equal_with_no_new_error(shared, tmp_path):
     paths = [series.paths[0] for series in find_series(shared / "data").series]
-    paths += (shared / "data/odd/codecs").glob("*_*[0-9].[2589][01].dcm")
-    for number, path in enumerate(path for path in paths if not path.name.endswith(".51.dcm")):
+    paths += (shared / "data/odd/codecs").glob("CTImage.dcm_*")
+    for number, path in enumerate(paths):
         source = only_series(path)
         result = derive(source, tmp_path / str(number))
         np.testing.assert_array_equal(result.read(0), source.read(0))
         assert (result.protocol, result.positions_mm) == (source.protocol, pytest.approx(source.positions_mm))
-        assert validation_errors(result.paths[0]) <= validation_errors(path)
+        readable = path.with_name("CTImage.dcm") if "Deflated" in path.name else path  # for dciodvfy
+        assert validation_errors(result.paths[0]) <= validation_errors(readable)
         old, new = (pydicom.dcmread(file).get("LossyImageCompression") for file in (path, result.paths[0]))
         assert new == old
+        if not path.name.endswith((".53.dcm", ".55.dcm", ".99.dcm")):  # which ITK cannot read
+            assert_same_geometry(sitk.ReadImage(path), sitk.ReadImage(result.paths[0]))

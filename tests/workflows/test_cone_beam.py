@@ -177,11 +177,14 @@ def test_registered_scans_train_as_pairs_and_are_never_a_reference(write, tmp_pa
     write("site/ct", CT.hu), write("site/cbct", with_shading(CT.hu))
     write("site/two/ct", OTHER.hu, "two"), write("site/two/cbct", OTHER.hu.transpose(0, 2, 1), "two")
     settings = DataSettings(held_out_share=0)
-    training = load_site_data(tmp_path / "site", settings, "cone_beam").training
+    training = load_site_data(tmp_path / "site", settings, "cone_beam").training_series
     assert sorted(one.simulated for one in training) == [False, True] and "no CT on its grid" in caplog.text
-    real = next(one for one in training if not one.simulated)
+    real = next(one.load() for one in training if not one.simulated)
     assert float(real.noise_hu[1, 96, 96]) == pytest.approx(SHADING_HU[96, 96], abs=1)
-    assert [one.simulated for one in load_site_data(tmp_path / "site", settings).training] == [True, True]
+    assert [one.simulated for one in load_site_data(tmp_path / "site", settings).training_series] == [
+        True,
+        True,
+    ]
     with pytest.raises(InputError, match="only cone-beam"):
         load_site_data(tmp_path / "site/cbct", settings)
 
@@ -226,7 +229,7 @@ def test_where_organs_have_moved_only_the_shading_is_learnt(write, tmp_path):
     other_organs_hu = 80 * np.sin(np.arange(192) / 2) * body
     ct_hu = np.where(body, 40, CT.hu)
     write("site/ct", ct_hu), write("site/cbct", ct_hu + other_organs_hu - 200 * body)
-    (pair,) = load_site_data(tmp_path / "site", DataSettings(), "cone_beam").training
-    error_hu = pair.noise_hu.float().numpy()[body]
+    (pair,) = load_site_data(tmp_path / "site", DataSettings(), "cone_beam").training_series
+    error_hu = pair.load().noise_hu.float().numpy()[body]
     assert not pair.simulated and np.median(error_hu) == pytest.approx(-200, abs=25)
     assert abs(np.corrcoef(error_hu, other_organs_hu[body])[0, 1]) < 0.2

@@ -23,9 +23,9 @@ def test_patients_are_split_whole(site):
     simulate(site / "phantom-7-0", site / "low", 0.25)
     data = load_site_data(site, DataSettings(held_out_share=0.5))
     assert (data.training_patients, len({one.patient for one in data.held_out})) == (2, 2)
-    trained = np.concatenate([one.reference_hu.numpy() for one in data.training])
+    trained = np.concatenate([one.load().reference_hu.numpy() for one in data.training_series])
     for one in data.held_out:
-        assert min(np.abs(trained - hu).mean((1, 2)).min() for hu in one.reference_hu) > 5
+        assert min(np.abs(trained - hu).mean((1, 2)).min() for hu in one.load()[1]) > 5
 
 
 def test_a_patient_who_trained_is_never_held_out_later(tmp_path):
@@ -43,9 +43,8 @@ def test_real_pairs_are_found_whatever_their_names_and_train_as_they_are(site):
     (pair,) = [one for sources in index_site(site).values() for one in sources if one.low]
     assert pair.low.paths[0].parent.name == "a-full-dose"
     assert pair.dose_fraction == pytest.approx(0.1, rel=0.25)
-    (real,) = [
-        one for one in load_site_data(site, DataSettings(held_out_share=0)).training if not one.simulated
-    ]
+    series = load_site_data(site, DataSettings(held_out_share=0)).training_series
+    (real,) = [one.load() for one in series if not one.simulated]
     assert np.array_equal((real.reference_hu + real.noise_hu).numpy(), pair.low.volume().hu)
 
 
@@ -69,7 +68,7 @@ def test_denoised_series_never_train(site, trained_model):
     assert load_site_data(site, DataSettings(held_out_share=0)).training_slices == 24
 
 
-def test_memory_is_bounded_by_max_slices(site):
+def test_max_slices_thins_every_patient_evenly(site):
     data = load_site_data(site, DataSettings(held_out_share=0, max_slices=12))
     assert (data.training_slices, data.training_patients) == (12, 4)
 

@@ -3,14 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from fedct.core.protocol import Degradation
 from fedct.core.slices import SlicePairs
 
-Degradation = Literal["low_dose", "cone_beam"]
 Alignment = dict[str, tuple[float, ...]]
 """A site's own adjustments to a model. Only its method knows what they mean."""
 Restore = Callable[[Tensor, Alignment], Tensor]

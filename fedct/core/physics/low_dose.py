@@ -28,7 +28,6 @@ from fedct.core.physics.noise import (
 from fedct.core.physics.projector import BackProjector, project
 from fedct.core.volume import Volume
 
-LOWEST_DOSE = 0.01
 _ELECTRONIC_VARIANCE = 10.0
 # Bow-tie filters and tube current modulation send more photons along the more attenuating rays.
 _COMPENSATED_SHARE = 0.3

@@ -1,0 +1,147 @@
+"""Presents a NIfTI or MetaImage volume as slices that lie as those of a DICOM series would."""
+
+import hashlib
+import os
+import warnings
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedct.core.protocol import Protocol
+from fedct.dicom.elements import Stamp, Unusable, stamp
+from fedct.dicom.header import (
+    CONE_BEAM_MARK,
+    RESTORED_MARK,
+    VOLUME,
+    Grid,
+    Header,
+    Identity,
+    Shared,
+    Storage,
+    require_sane_size,
+)
+from fedct.dicom.pixel_coding import PixelCoding, Stored
+from fedct.dicom.volume_file import LPS_TO_RAS, decoding, describe_volume, is_nifti, require_whole
+from fedct.dicom.volume_names import is_cone_beam
+
+_HIGHEST_MINIMUM_HU = -20.0  # air, fat or noise takes every CT below this
+# For slices across x, y and z: the patient's direction down a column and along a row, as scanners store them.
+_USUAL_DIRECTIONS = np.array([[[0, 0, -1], [0, 1, 0]], [[0, 0, -1], [1, 0, 0]], [[0, 1, 0], [1, 0, 0]]])
+
+
+@dataclass(frozen=True)
+class Slicing:
+    axes: tuple[int, ...]  # those of the file that count slices, rows and columns
+    flipped: tuple[int, ...]  # which of the three run backwards
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], affine: NDArray[np.float64]) -> "Slicing":
+        """The plane of the scan has square pixels. Where several have, it is the axial one."""
+        steps_mm = np.linalg.norm(affine[:3, :3], axis=0)
+        directions = (affine[:3, :3] / steps_mm).T
+
+        def likelihood(axis: int) -> tuple[bool, bool, bool, float]:
+            a, b = (other for other in range(3) if other != axis)
+            upright, square = (
+                abs(directions[a] @ directions[b]) < 1e-3,
+                abs(steps_mm[a] / steps_mm[b] - 1) < 1e-3,
+            )
+            return upright, shape[axis] == 1, square, abs(directions[axis, 2])
+
+        across = max(range(3), key=likelihood)
+        if not likelihood(across)[0]:
+            raise Unusable("its axes are skewed in every plane")
+        down, along = _USUAL_DIRECTIONS[np.abs(directions[across]).argmax()]
+        rows, columns = sorted({0, 1, 2} - {across}, key=lambda axis: abs(directions[axis] @ along))
+        backwards = (directions[rows] @ down < 0, directions[columns] @ along < 0)
+        return cls((across, rows, columns), tuple(axis for axis in (1, 2) if backwards[axis - 1]))
+
+    def view(self, voxels: NDArray[Any]) -> NDArray[Any]:
+        """(slices, rows, columns), in the same memory."""
+        return np.flip(voxels.transpose(self.axes), self.flipped)
+
+
+def volume_stamp(file: str) -> Stamp:
+    """It covers the file that holds the voxels, where that is another."""
+    data = describe_volume(file).data if file.lower().endswith(".mhd") else file
+    size, modified, changed = map(
+        sum, zip(*(stamp(Path(name).stat()) for name in {file, str(data)}), strict=True)
+    )
+    return size, modified, changed
+
+
+def read_volume_headers(file: str) -> list[Header]:
+    """Whose it is depends on the other volumes, so the identity stays empty. Raises Unusable, and OSError."""
+    now, volume = volume_stamp(file), describe_volume(file)
+    slicing = Slicing.of(volume.shape, volume.affine)
+    count, rows, columns = sizes = [volume.shape[axis] for axis in slicing.axes]
+    require_sane_size(rows, columns, count)
+    steps_mm, corner_mm = volume.affine[:3, slicing.axes].T.copy(), volume.affine[:3, 3].copy()
+    for axis in slicing.flipped:
+        corner_mm += (sizes[axis] - 1) * steps_mm[axis]
+        steps_mm[axis] *= -1
+    thickness_mm, row_mm, column_mm = np.linalg.norm(steps_mm, axis=1).tolist()
+    shared = Shared(
+        series_uid=f"2.25.{int.from_bytes(hashlib.sha256(os.fsencode(Path(file).absolute())).digest()[:16])}",
+        frame_of_reference="",
+        identity=Identity("", "", "", ""),
+        protocol=Protocol(
+            thickness_mm=thickness_mm, cone_beam=CONE_BEAM_MARK in volume.note or is_cone_beam(Path(file))
+        ),
+        restored=RESTORED_MARK in volume.note,
+        grid=Grid(
+            (rows, columns),
+            (row_mm, column_mm),
+            (*(steps_mm[2] / column_mm + 0.0).tolist(), *(steps_mm[1] / row_mm + 0.0).tolist()),
+        ),
+        coding=PixelCoding(*volume.rescale, signed=True),
+        storage=Storage(VOLUME, 0, 0, lossy=False),
+        description=Path(file).name,
+    )
+    corners_mm = (corner_mm + np.arange(count)[:, None] * steps_mm[0]).tolist()
+    return [Header(file, now, n, None, "", tuple(mm), "", None, shared) for n, mm in enumerate(corners_mm)]
+
+
+def read_volume_slice(header: Header, *, in_hu: bool = True) -> Stored:
+    slices, lowest = _slices(header.file, header.stamp)
+    coding = header.shared.coding
+    if in_hu and not coding.slope * lowest + coding.intercept <= _HIGHEST_MINIMUM_HU:
+        raise Unusable(
+            f"not in HU: nothing in it is below {_HIGHEST_MINIMUM_HU:g}, as air and fat are. "
+            "If its values are shifted, give their offset in the manifest"
+        )
+    return slices[header.frame]
+
+
+@lru_cache(maxsize=3)  # a scan, its reference and their mask
+def _slices(file: str, stamp: Stamp) -> tuple[NDArray[Any], float]:
+    """All of a volume, and its lowest value."""
+    volume = describe_volume(file)
+    with decoding():
+        require_whole(volume)
+    with warnings.catch_warnings(action="ignore"):  # about the libraries' own deprecations
+        from monai.data import ITKReader, NibabelReader
+
+        with decoding():
+            # A mapped file that is cut short meanwhile would kill the process.
+            reader = NibabelReader(mmap=False) if is_nifti(file) else ITKReader()
+            voxels, facts = reader.get_data(image := reader.read(file))
+            voxels = np.array(
+                voxels.reshape(volume.shape), copy=not is_nifti(file) or None
+            )  # ITK's is a view
+            del image
+    axes = min(3, len(facts["affine"]) - 1)
+    if not is_nifti(file) and not np.allclose(
+        facts["affine"][:axes, [*range(axes), -1]],
+        (LPS_TO_RAS @ volume.affine)[:axes, [*range(axes), -1]],
+        atol=1e-3,
+    ):
+        raise Unusable("its header gives its geometry in conflicting ways")
+    lowest, highest = (float(extreme.reduce(voxels, None)) for extreme in (np.fmin, np.fmax))
+    if not max(-lowest, highest) < 1e30:
+        raise Unusable("holds values that are not finite")
+    return Slicing.of(volume.shape, volume.affine).view(voxels), lowest

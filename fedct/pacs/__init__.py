@@ -1,0 +1,1 @@
+"""A DICOM node that receives a series, denoises it and forwards the result."""

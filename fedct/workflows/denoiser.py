@@ -1,0 +1,158 @@
+"""Picks the model and the calibration for each series, and applies them."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedct.core.hardware import choose_device, precision_name
+from fedct.core.inference import Blend, Restorer
+from fedct.core.methods.registry import DEFAULT_METHOD
+from fedct.core.volume import Hu
+from fedct.dicom.derivation import Derivation
+from fedct.dicom.series import Series
+from fedct.errors import InputError
+from fedct.progress import Progress, silent, tracked
+from fedct.storage.calibration_file import (
+    Calibration,
+    load_calibration,
+    matching_calibration,
+    site_calibrations,
+)
+from fedct.storage.model_file import Model, stated_id
+from fedct.workflows.holdings import calibrations_of, choose_models, choose_site
+
+log = logging.getLogger(__name__)
+
+_Stored = tuple[Path, Calibration]
+
+
+@dataclass(frozen=True)
+class Applied:
+    method: str
+    model_id: str
+    calibration: Path | None
+
+
+class Denoiser:
+    """Each series gets the calibration made for its protocol, if there is one and `calibrated` is true.
+
+    A `calibration` file applies to all of them.
+    """
+
+    def __init__(
+        self,
+        *,
+        site: str | None = None,
+        method: str | None = None,
+        model: Path | str | None = None,
+        calibration: Path | str | None = None,
+        calibrated: bool = True,
+        steps: int | None = None,
+        precision: str = "auto",
+        device: str = "auto",
+        progress: Progress = silent,
+    ) -> None:
+        if calibration is not None and not calibrated:
+            raise InputError("--calibration and --uncalibrated contradict each other. Give one of them.")
+        self._forced = (
+            None if calibration is None else (Path(calibration), load_calibration(Path(calibration)))
+        )
+        self._site, self._model, self._device = choose_site(site, model), model, choose_device(device)
+        self._method = method or (self._forced[1].method if self._forced and model is None else None)
+        self._calibrated, self._steps, self._precision, self._progress = (
+            calibrated,
+            steps,
+            precision,
+            progress,
+        )
+        self._loaded: dict[str | None, tuple[Model, Restorer]] = {}
+        self.applied: dict[Series, Applied] = {}
+
+    @property
+    def precision(self) -> str:
+        """Of the first model that was used."""
+        return precision_name(next(iter(self._loaded.values()))[1].precision)
+
+    def load(self, series: Series | None = None) -> tuple[Model, Restorer]:
+        """The model for a series. Without one, any that the settings allow, which shows that they are sound."""
+        method = self._method
+        if method is None and self._model is None and series:
+            method = self._calibrated_method(series)
+        if method not in self._loaded:
+            model = choose_models(self._site, self._model, method)[0]
+            model.method.schedule(self._steps)
+            if self._forced:
+                _require_fit(self._forced, model, self._steps)
+            self._loaded[method] = model, Restorer(model.method, self._device, self._precision)
+            if series:
+                log.info("Denoising with %s, model %s.", model.method.name, model.id)
+        return self._loaded[method]
+
+    def derive(self, series: Series) -> tuple[Iterable[Hu], Derivation]:
+        model, restorer = self.load(series)
+        name, schedule = model.method.name, model.method.schedule(self._steps)
+        stored = calibrations_of(model, self._site) if self._calibrated and not self._forced else []
+        stored = [entry for entry in stored if self._steps is None or entry[1].blend.schedule == schedule]
+        entry = _pick(self._forced, stored, series)
+        self.applied[series] = Applied(name, model.id, entry[0] if entry else None)
+        if series.protocol.cone_beam and model.method.degradation != "cone_beam":
+            log.warning("%s is a cone-beam scan, for which --method diffuce is made.", series.place)
+        if model.method.degradation == "cone_beam" and not series.protocol.cone_beam:
+            log.warning(
+                "Nothing marks %s as a cone-beam scan. On a CT, this model can shift the HU.", series.place
+            )
+
+        blend, state = entry[1].blend if entry else Blend(schedule), "uncalibrated"
+        if entry and entry[1].kept:
+            weights = "/".join(f"{weight:.3f}" for weight in blend.weights)
+            state = f"calibrated for {entry[1].objective} ({weights or 'aligned'}) at {entry[1].created}"
+        text = f"Denoised by fedct: {name} model {model.id}, {len(blend.schedule)} steps, {state}"
+        slices_hu = restorer.restore(series.read, series.adjoins, blend)
+        return tracked(slices_hu, "Denoising", len(series), self._progress), Derivation(name, text)
+
+    def _calibrated_method(self, series: Series) -> str:
+        """The method that was last calibrated for this protocol. Where several or none were, the default."""
+        held = {stated_id(path) for path in self._site.models()}
+        matches = [
+            entry
+            for _, entry in site_calibrations(self._site)
+            if self._calibrated and entry.model_id in held and entry.protocol.matches(series.protocol)
+        ]
+        names = {entry.method for entry in matches if entry.created == matches[0].created}
+        return names.pop() if len(names) == 1 else DEFAULT_METHOD
+
+
+def _require_fit(forced: _Stored, model: Model, steps: int | None) -> None:
+    path, calibration = forced
+    if calibration.model_id != model.id:
+        raise InputError(
+            f"{path} was fitted for model {calibration.model_id}, but this is model {model.id}. "
+            "Calibrate this model, or name the other with --model."
+        )
+    if steps not in (None, fitted := len(calibration.blend.schedule)):
+        raise InputError(f"{path} was fitted on {fitted} steps, not {steps}. Leave --steps out.")
+
+
+def _pick(forced: _Stored | None, stored: list[_Stored], series: Series) -> _Stored | None:
+    protocol = series.protocol
+    entry = forced or matching_calibration(stored, protocol, series.sure_patient)
+    if entry is None:
+        others = any(one.protocol.matches(protocol) for _, one in stored)
+        log.info(
+            "Using no calibration for %s%s.", protocol, ": its alignments are to other patients" * others
+        )
+    elif not entry[1].suits(series.sure_patient):
+        log.warning(
+            "Using calibration %s, which holds another patient's shading. The HU may be far off.", entry[0]
+        )
+    elif entry[1].protocol.matches(protocol):
+        log.info("Using calibration %s for %s.", entry[0], protocol)
+    else:
+        log.warning(
+            "Using calibration %s across protocols: made for %s, applied to %s.",
+            entry[0],
+            entry[1].protocol,
+            protocol,
+        )
+    return entry
