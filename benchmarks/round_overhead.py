@@ -1,8 +1,9 @@
-"""Seconds per round beyond training, for 20 MB and three sites: python benchmarks/round_overhead.py
+"""Seconds per round beyond training, and the server's memory: python benchmarks/round_overhead.py
 
-fedct runs its real commands, with TLS, checks, checkpoints and MLflow; only the training steps are skipped.
+fedct runs its real commands, with TLS, checks, checkpoints and MLflow; only the training steps are replaced by noise.
 Stock Flower runs FedAvg on as many weights, in memory and without TLS, with a ClientApp that imports torch.
 Each figure is the time from one round's end to the next one's, so start-up and the first round are left out.
+With --threads the sites are threads that only speak the protocol, for sizes that one machine cannot hold otherwise.
 """
 
 import argparse
@@ -15,27 +16,39 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import torch
 import yaml
 
 from fedct.config import build_method, load_recipe
+from fedct.federation.certificates import new_key
+from fedct.federation.envelope import Envelope
+from fedct.federation.fleet_connection import Endpoint, persist
+from fedct.federation.messages import Enrolment, Reply, Task, Training, Update
 from fedct.federation.roster import invite_site
 from fedct.federation.server_folder import ServerFolder
 from fedct.federation.study import Event
+from fedct.federation.weights import layout_digest
 from fedct.telemetry import switch_off_telemetry
 from fedct.workflows.phantoms import write_phantom_site
 
-SITES = ("a", "b", "c")
-MODEL_BYTES = 20e6
-TIMEOUT_S = 900
+TIMEOUT_S = 1800
 
 IDLE_SITE = """
+import torch
 from fedct.cli.main import main
 from fedct.core.training import Trainer
 
-Trainer.run = lambda *_: iter([0.0])
+def run(trainer, *_):  # Flower would not upload parts that it already has, so each update must differ
+    for value in trainer._stage.parameters().values():
+        value.data.add_(torch.rand_like(value), alpha=1e-6)
+    yield 0.0
+
+torch.seed()
+Trainer.run = run
 main()
 """
 STOCK_MANIFEST = """
@@ -50,14 +63,16 @@ components = { serverapp = "stock_server:app", clientapp = "stock_client:app" }
 """
 STOCK_CLIENT = """
 import torch
-from flwr.app import Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 app = ClientApp()
 
 @app.train()
 def train(task, context):
-    content = RecordDict({"arrays": task.content["arrays"], "metrics": MetricRecord({"num-examples": 1})})
+    (values,) = task.content["arrays"].to_numpy_ndarrays()
+    arrays = ArrayRecord([values + 1e-6 * torch.rand(len(values)).numpy()])
+    content = RecordDict({"arrays": arrays, "metrics": MetricRecord({"num-examples": 1})})
     return Message(content, reply_to=task)
 """
 STOCK_SERVER = """
@@ -120,35 +135,65 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def large_model():
-    """The narrowest widening of the `paper` preset that reaches the size, and its number of weights."""
-    width, values = 63, 0
-    while 4 * values < MODEL_BYTES:
-        width += 1
-        recipe = load_recipe("corediff", "paper", {"model": {"width": width}})
-        values = sum(tensor.numel() for tensor in build_method("corediff", recipe.model).parameters())
-    return {"width": width}, values
+def large_model(megabytes):
+    """The narrowest widening of the `paper` preset that reaches the size, and its tensors' shapes."""
+    deeper = {"depths": [12] * 5} if megabytes > 250 else {}
+    for width in range(8, 257):
+        with torch.device("meta"):
+            recipe = load_recipe("corediff", "paper", {"model": {"width": width} | deeper})
+            tensors = build_method("corediff", recipe.model).learned_state()
+        if 4e-6 * sum(map(torch.numel, tensors.values())) >= megabytes:
+            break
+    return {"width": width} | deeper, tensors
 
 
-def run_fedct(processes, model, rounds):
+def thread_site(invitation, layout_sha256):
+    endpoint, delivered = Endpoint(invitation.address, invitation.authority, new_key()), []
+
+    def handle(envelope):
+        task = Task.decode(envelope.record, "The task")
+        if not isinstance(task.work, Training):
+            delivered.append(task)
+            return Envelope(Reply().encode())
+        update = Update(
+            study=task.study, round=task.work.round, layout_sha256=layout_sha256, training_slices=1
+        )
+        return Envelope(Reply(update=update).encode(), envelope.values.uniform_(0, 1e-6).bfloat16())
+
+    def take_part():
+        with endpoint.connect() as connection:
+            while not delivered:
+                connection.answer_next(handle)
+
+    persist(lambda: endpoint.post(Enrolment(site=invitation.site, token=invitation.token)))
+    persist(take_part)
+
+
+def run_fedct(processes, sites, rounds, model, tensors, threads):
     folder, address = processes.folder, f"127.0.0.1:{free_port()}"
     study = {"methods": ["corediff"], "preset": "paper", "recipes": {"corediff": {"model": model}}}
-    study |= {"rounds": rounds, "score_every": rounds, "min_sites": len(SITES), "address": address}
+    study |= {"rounds": rounds, "score_every": rounds, "min_sites": sites, "address": address}
     (folder / "study.yaml").write_text(yaml.safe_dump(study))
-    write_phantom_site(folder / "scans", patients=2, slices=1)
-    start = ("server", "start", "--config", folder / "study.yaml", "--exit-when-done")
-    server = processes.start(sys.executable, "-m", "fedct", *start)
-    sites = []
-    for site in SITES:
-        invite_site(site, folder / site, address=address, home=folder)
-        join = ("client", "join", "--site", site, "--invite", folder / site, "--data", folder / "scans")
-        sites.append(processes.start(sys.executable, "-c", IDLE_SITE, *join))
-    processes.require(not any(process.wait(TIMEOUT_S) for process in (*sites, server)))
+    server = processes.start(
+        sys.executable, "-m", "fedct", "server", "start", "--config", folder / "study.yaml"
+    )
+    names = [f"site{number}" for number in range(sites)]
+    invitations = [invite_site(name, folder / name, address=address, home=folder) for name in names]
+    if threads:
+        with ThreadPoolExecutor(sites) as pool:
+            list(pool.map(thread_site, invitations, [layout_digest(tensors)] * sites))
+    else:
+        write_phantom_site(folder / "scans", patients=2, slices=1)
+        join = (sys.executable, "-c", IDLE_SITE, "client", "join", "--data", folder / "scans")
+        joined = [processes.start(*join, "--site", name, "--invite", folder / name) for name in names]
+        processes.require(not any(process.wait(TIMEOUT_S) for process in joined))
+    status = Path(f"/proc/{server.pid}/status").read_text()
+    print(f"  the server's peak memory: {int(status.split('VmHWM:')[1].split()[0]) * 1024 / 1e6:.0f} MB")
     events = Event.read_journal(ServerFolder.under(folder).current_study().history)
-    return [event.time_s for event in events if event.kind == "round" and event.sites == SITES]
+    return [event.time_s for event in events if event.kind == "round" and len(event.sites) == sites]
 
 
-def run_stock(processes, values, rounds):
+def run_stock(processes, sites, rounds, values):
     folder, port = processes.folder, free_port()
     app, ends = folder / "stock", folder / "ends.txt"
     app.mkdir()
@@ -156,7 +201,7 @@ def run_stock(processes, values, rounds):
     (app / "pyproject.toml").write_text(STOCK_MANIFEST)
     (app / "stock_client.py").write_text(STOCK_CLIENT)
     (app / "stock_server.py").write_text(
-        STOCK_SERVER.format(ends=str(ends), values=values, sites=len(SITES), rounds=rounds)
+        STOCK_SERVER.format(ends=str(ends), values=values, sites=sites, rounds=rounds)
     )
     (folder / "config.toml").write_text(f'[superlink.here]\naddress = "127.0.0.1:{port}"\ninsecure = true\n')
     local = ("--insecure", "--host", "127.0.0.1", "--port")
@@ -166,30 +211,38 @@ def run_stock(processes, values, rounds):
         with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
             break
         time.sleep(0.2)
-    for _ in SITES:
+    for _ in range(sites):
         processes.start("flower-supernode", *local, free_port(), "--superlink", f"127.0.0.1:{port}")
     processes.start("flwr", "run", app, "here", "--stream").wait(TIMEOUT_S)
     return list(map(float, ends.read_text().split()))
 
 
-def measure(name, run, size, rounds):
+def measure(name, run, sites, rounds, *details):
     with tempfile.TemporaryDirectory() as folder, Processes(Path(folder)) as processes:
-        ends_s = run(processes, size, rounds + 1)
+        ends_s = run(processes, sites, rounds + 1, *details)
         processes.require(len(ends_s) == rounds + 1)
     rounds_s = [end_s - start_s for start_s, end_s in itertools.pairwise(ends_s)]
     median_s = statistics.median(rounds_s)
-    print(f"{name}: median {median_s:.2f} s, {min(rounds_s):.2f} to {max(rounds_s):.2f} s in {rounds} rounds")
+    spread = f"{min(rounds_s):.2f} to {max(rounds_s):.2f} s in {rounds} rounds"
+    print(f"  {name}: median {median_s:.2f} s ({median_s / sites:.3f} s a site), {spread}", flush=True)
     return median_s
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5, help="rounds to time")
+    parser.add_argument("--sites", type=int, nargs="+", default=[3])
+    parser.add_argument("--megabytes", type=float, default=20, help="the model's size")
+    parser.add_argument("--threads", action="store_true")
     parser.add_argument("--skip-stock", action="store_true", help="time fedct alone")
     arguments = parser.parse_args()
     switch_off_telemetry()
-    model, values = large_model()
-    print(f"{4 * values / 1e6:.1f} MB each way, {len(SITES)} sites, {os.cpu_count()} cores")
-    ours_s = measure("fedct", run_fedct, model, arguments.rounds)
-    if not arguments.skip_stock:
-        print(f"ratio: {measure('stock Flower', run_stock, values, arguments.rounds) / ours_s:.1f}x")
+    model, tensors = large_model(arguments.megabytes)
+    values = sum(map(torch.numel, tensors.values()))
+    for sites in arguments.sites:
+        print(f"A model of {4 * values / 1e6:.1f} MB, {sites} sites, {os.cpu_count()} cores")
+        ours_s = measure("fedct", run_fedct, sites, arguments.rounds, model, tensors, arguments.threads)
+        if not arguments.skip_stock:
+            print(
+                f"  ratio: {measure('stock Flower', run_stock, sites, arguments.rounds, values) / ours_s:.1f}x"
+            )

@@ -27,11 +27,21 @@ def command() -> None:
     "--dose", "dose_fraction", type=float, help="The dose to simulate, as a fraction. Default: 0.25."
 )
 @_min_patients_option
+@click.option(
+    "--method", "methods", multiple=True, help="A method to take part in; repeatable. Default: all."
+)
+@click.option(
+    "--backbone", "backbones", multiple=True, help="A backbone that the study may name; repeatable."
+)
+@click.option("--min-steps", type=int, help="No update leaves after fewer training steps. Default: 10.")
 @click.option("--address", metavar="HOST:PORT", help="The server's address, in place of the invitation's.")
 @click.option("--epsilon", type=float, help="Refused: this version has no differential privacy.")
 @click.option("--config", type=PATH, help="A site file (YAML). Options override it.")
+@click.option("--check", is_flag=True, help="Test the setup and show what would leave. Sends no update.")
 @json_option
-def join(site: str, invite: Path | None, config: Path | None, as_json: bool, **options: Any) -> None:
+def join(
+    site: str, invite: Path | None, config: Path | None, check: bool, as_json: bool, **options: Any
+) -> None:
     """Train in the study until this site holds its final models. Settings are remembered."""
     from fedct.federation.client import join_study
     from fedct.federation.site_state import SiteState
@@ -45,6 +55,9 @@ def join(site: str, invite: Path | None, config: Path | None, as_json: bool, **o
             invite = _ask("Invitation file from the coordinator")
         if settings.data is None:
             given["data"] = _ask("Folder of this site's CT images")
+    if check:
+        _check(site, invite, config, given, as_json)
+        return
     try:
         with progress_display() as progress:
             models = join_study(site, invite, config, given, progress=progress)
@@ -77,6 +90,8 @@ def status(site: str | None, as_json: bool) -> None:
             or [("Calibration", "none")]
         ),
         ("Privacy", f"no differential privacy; scores need {result['min_patients']} patient(s) to leave"),
+        ("Allows", f"{', '.join(result['methods'])}; updates after {result['min_steps']} steps or more"),
+        ("Shares", ", ".join(["updates", *result["share"]])),
         ("Sent", f"{messages or 'nothing'}; {sent['with_scores']} with scores; {sent['bytes'] / 1e6:.1f} MB"),
         ("Log of those", sent["log"]),
         *(("Not yet sent", f"the calibrated scores of {method}") for method in result["kept_reports"]),
@@ -104,8 +119,25 @@ def report(site: str | None, as_json: bool, **options: Any) -> None:
         sys.exit(1)
 
 
+def _check(site: str, invite: Path | None, config: Path | None, given: dict[str, Any], as_json: bool) -> None:
+    from dataclasses import asdict
+
+    from fedct.federation.site_check import check_site
+
+    with progress_display() as progress:
+        readiness = check_site(site, invite, config, given, progress=progress)
+    lines = [
+        f"{name:<14}{check.result:<12}{check.detail}".rstrip() for name, check in readiness.checks.items()
+    ]
+    lines += ["", "What would leave this site:", *(f"  {line}" for line in readiness.would_leave), ""]
+    lines.append("Ready. Run the same command without --check." if readiness.ok else "Not ready: see above.")
+    show({"ok": readiness.ok, **asdict(readiness)}, "\n".join(lines), as_json)
+    if not readiness.ok:
+        sys.exit(1)
+
+
 def _given(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
+    return {name: value for name, value in options.items() if value not in (None, ())}
 
 
 def _ask(question: str) -> Path:

@@ -7,6 +7,8 @@ import click
 
 from fedct.cli.output import PATH, json_option, show, table
 
+_SHOWN_FAULTS = 5  # for each site
+
 
 @click.group("server")
 def command() -> None:
@@ -24,6 +26,10 @@ def command() -> None:
 @click.option(
     "--address", metavar="HOST:PORT", help="Where sites reach this server. Default: 127.0.0.1:8470."
 )
+@click.option(
+    "--init", type=PATH, multiple=True, help="A model to start from; repeatable, once for each method."
+)
+@click.option("--tracking-uri", help="An MLflow server or database. Default: an SQLite file.")
 @click.option("--new", is_flag=True, help="Begin another study. The current one's files are kept.")
 @click.option("--exit-when-done", is_flag=True, help="Stop once the sites hold the final models.")
 def start(config: Path | None, new: bool, exit_when_done: bool, **options: Any) -> None:
@@ -78,7 +84,7 @@ def revoke(site: str, as_json: bool) -> None:
 @command.command()
 @json_option
 def status(as_json: bool) -> None:
-    """Show the rounds, the sites and their latest scores."""
+    """Show the rounds, the sites, their latest scores and the time left."""
     from fedct.federation.server_status import server_status
 
     result = server_status()
@@ -89,11 +95,30 @@ def status(as_json: bool) -> None:
         lines = [
             f"{result['state'].capitalize()}: round {result['round']} of {result['rounds']}; server {server}."
         ]
+    if result["remaining_s"]:
+        lines.append(f"About {_duration(result['remaining_s'])} left, at the pace of the last rounds.")
+    if awaited := [name for name, site in result["sites"].items() if site["awaited"]]:
+        left_s = result["deadline_in_s"]
+        deadline = f"is in {_duration(left_s)}" if left_s else "has passed, but it lacks a quorum"
+        lines.append(f"The open round awaits {', '.join(awaited)}. Its deadline {deadline}.")
+    for number, models in result["earlier_models"].items():
+        lines += [f"Study {number} left a {method}: {path}" for method, path in models.items()]
     lines += [f"Final {method}: {path}" for method, path in result["models"].items()]
     if result["sites"]:
         lines += ["", _site_table(result["sites"])]
-    lines += [f"{name} {site['fault']}." for name, site in result["sites"].items() if site["fault"]]
+    for name, site in result["sites"].items():
+        lines += [f"Round {one['round']}: {name} {one['reason']}." for one in site["faults"][-_SHOWN_FAULTS:]]
+        if (more := len(site["faults"]) - _SHOWN_FAULTS) > 0:
+            lines.append(f"{name} was left out of {more} earlier round(s) too. --json lists them.")
+        if site["capped"]:
+            lines.append(f"{name} claims more slices than max_share_ratio lets count.")
     show(result, "\n".join(lines), as_json)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
 def _site_table(sites: dict[str, Any]) -> str:

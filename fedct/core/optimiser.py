@@ -4,7 +4,7 @@ Muon (Jordan et al., 2024) steps along the orthogonalised momentum, so that weak
 strong ones. torch's own takes only matrices and always computes in bfloat16, which many CPUs only emulate.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -16,15 +16,36 @@ _FEWEST_CHANNELS = 4  # layers that touch the image itself do better with Adam
 
 class Optimiser:
     def __init__(self, parameters: Iterable[nn.Parameter], precision: torch.dtype, muon: bool) -> None:
-        self._precision = precision
+        self._precision, self._parameters = precision, list(parameters)
         self._momenta: dict[nn.Parameter, Tensor] = {}
         others = []
-        for value in parameters:
+        for value in self._parameters:
             if muon and value.ndim == 4 and min(value.shape[:2]) >= _FEWEST_CHANNELS:
                 self._momenta[value] = torch.zeros_like(value)
             else:
                 others.append(value)
         self._adam = torch.optim.Adam([{"params": others}], betas=(0.9, 0.99), fused=True)
+
+    def state(self) -> dict[str, Tensor]:
+        """All that later steps depend on, named by each parameter's position."""
+        state: dict[str, Tensor] = {}
+        for index, value in enumerate(self._parameters):
+            own = {"momentum": self._momenta[value]} if value in self._momenta else self._adam.state[value]
+            state |= {f"{index}/{name}": tensor for name, tensor in own.items()}
+        return state
+
+    def load_state(self, state: Mapping[str, Tensor]) -> None:
+        for key, saved in state.items():
+            index, name = key.split("/")
+            value = self._parameters[int(index)]
+            # Fused Adam walks memory in order, so a moment needs its parameter's strides.
+            tensor = (
+                saved.to(value.device, copy=True) if name == "step" else torch.empty_like(value).copy_(saved)
+            )
+            if name == "momentum":
+                self._momenta[value] = tensor
+            else:
+                self._adam.state[value][name] = tensor
 
     def zero_grad(self) -> None:
         self._adam.zero_grad()

@@ -87,6 +87,18 @@ class Trainer:
             for objective in stage.objectives
         ]
 
+    def optimiser_state(self) -> dict[str, Tensor]:
+        return {
+            f"{index}/{name}": tensor
+            for index, optimiser in enumerate(self._optimisers)
+            for name, tensor in optimiser.state().items()
+        }
+
+    def load_optimiser_state(self, state: Mapping[str, Tensor]) -> None:
+        for key, tensor in state.items():
+            index, name = key.split("/", 1)
+            self._optimisers[int(index)].load_state({name: tensor})
+
     def run(self, sampler: Sampler, steps: range, proximal_weight: float = 0.0) -> Iterator[Tensor]:
         """Take these steps of the schedule, yielding each one's loss (left on the device, so as not to wait).
 

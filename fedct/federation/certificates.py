@@ -1,9 +1,9 @@
 """The coordinator's certificate authority, and the keys with which sites sign."""
 
 import base64
-import functools
 import ssl
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 
@@ -24,6 +24,7 @@ _PEM = serialization.Encoding.PEM
 _ECDSA = ec.ECDSA(hashes.SHA256())
 _AUTHORITY_LIFE = timedelta(days=3650)
 _SERVER_LIFE = timedelta(days=30)
+_NO_CHECK_TIME = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME, for which Python has no name
 
 
 def new_key() -> Key:
@@ -63,46 +64,70 @@ def is_signed(public_key_pem: str, content: bytes, signature: str) -> bool:
     return True
 
 
-def client_context(authority_pem: str) -> ssl.SSLContext:
+def client_context(authority_pem: str, *, check_dates: bool = True) -> ssl.SSLContext:
     """TLS that trusts this one authority, and none of the system's."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.load_verify_locations(cadata=authority_pem)
+    if not check_dates:
+        context.verify_flags |= _NO_CHECK_TIME
     return context
 
 
+def is_renewal(new_pem: str, old_pem: str) -> bool:
+    """Whether it is just one certificate, of the same authority, and lasts longer."""
+    try:
+        (new,), (old,) = (x509.load_pem_x509_certificates(pem.encode()) for pem in (new_pem, old_pem))
+        return new.public_key() == old.public_key() and new.not_valid_after_utc > old.not_valid_after_utc
+    except (ValueError, UnsupportedAlgorithm):
+        return False
+
+
 class Authority:
-    """Signs the server's certificate and nothing else. It is created on first use."""
+    """Signs the server's certificate and nothing else.
+
+    It is created on first use. Past half its life it is renewed with the same key, which sites then pick up.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         path = folder / "authority.pem"
         with locked(path):
-            if not path.exists():
-                key = new_key()
-                write_file(path, private_pem(key) + _certificate(key, key, hosts=None))
-        content = path.read_bytes()
-        self._key = load_key(content, path)
-        self.certificate_pem = x509.load_pem_x509_certificate(content).public_bytes(_PEM).decode()
+            self._key = load_key(path.read_bytes(), path) if path.exists() else new_key()
+            if not path.exists() or _read(path).not_valid_after_utc < datetime.now(UTC) + _AUTHORITY_LIFE / 2:
+                content = private_pem(self._key) + _certificate(self._key, self._key, hosts=None)
+                write_file(path, content, replace=True)
+            self.certificate_pem = _read(path).public_bytes(_PEM).decode()
 
     def server_context(self, hosts: Callable[[], frozenset[str]]) -> ssl.SSLContext:
         """TLS whose certificate is reissued daily, and whenever an invitation names a new host."""
-
-        @functools.lru_cache(maxsize=1)
-        def context_for(hosts: frozenset[str], day: date) -> ssl.SSLContext:
-            key, path = new_key(), self._folder / "server.pem"
-            write_file(path, private_pem(key) + _certificate(key, self._key, hosts), replace=True)
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.minimum_version = ssl.TLSVersion.TLSv1_3
-            context.load_cert_chain(path)
-            return context
+        issued_for = (hosts(), date.today())
+        first = current = self._issue(issued_for[0])
 
         def choose(connection: ssl.SSLObject | ssl.SSLSocket, name: str | None, first: object) -> None:
-            connection.context = context_for(hosts(), date.today())
+            nonlocal issued_for, current
+            if (wanted := (hosts(), date.today())) != issued_for:
+                with suppress(OSError):  # on a full disk the last one serves: it has weeks to run
+                    current, issued_for = self._issue(wanted[0]), wanted
+            connection.context = current
 
-        first = context_for(hosts(), date.today())
         first.sni_callback = choose  # called for every handshake, with or without a name
         return first
+
+    def _issue(self, hosts: frozenset[str]) -> ssl.SSLContext:
+        key, path = new_key(), self._folder / "server.pem"
+        write_file(path, private_pem(key) + _certificate(key, self._key, hosts), replace=True)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        context.load_cert_chain(path)
+        return context
+
+
+def _read(path: Path) -> x509.Certificate:
+    try:
+        return x509.load_pem_x509_certificate(path.read_bytes())
+    except ValueError:
+        raise InputError(f"{path} holds no usable certificate. Restore it from a backup.") from None
 
 
 def _certificate(key: Key, authority_key: Key, hosts: Iterable[str] | None) -> bytes:

@@ -3,34 +3,30 @@
 import functools
 import logging
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 
 from fedct.errors import InputError
+from fedct.federation.deliveries import Deliveries
 from fedct.federation.envelope import Envelope
 from fedct.federation.exchange import Exchange
 from fedct.federation.global_model import GlobalModel
 from fedct.federation.history import History
-from fedct.federation.messages import Delivery, HeldOutScores, Refusal, Reply, Report, Task, Training
+from fedct.federation.messages import Task, Training
 from fedct.federation.roster import RosterFile
 from fedct.federation.server_folder import ServerFolder, StudyFolder
-from fedct.federation.strategy import Weights
+from fedct.federation.spool import emptied
 from fedct.federation.study import Activity, Event, Study, mean_figures
 from fedct.federation.study_settings import StudySettings
 from fedct.federation.superlink import Session, SuperLink
-from fedct.federation.weights import base_digest, carried_state, flatten, unflatten
-from fedct.storage.model_file import load_model, save_model
+from fedct.federation.update_checks import CheckedUpdate, UpdateChecks, shares, usual_size
+from fedct.federation.weights import base_digest, carried_state, flatten
+from fedct.storage.atomic_write import when_space_allows
+from fedct.storage.model_file import save_model
 
 log = logging.getLogger(__name__)
 
 _TICK_S = 1  # how soon a deadline, a lost heartbeat or a revocation is noticed
-
-
-@dataclass(frozen=True)
-class _Update:
-    weights: Weights
-    share: int
-    scores: HeldOutScores | None
 
 
 class Coordinator:
@@ -47,24 +43,21 @@ class Coordinator:
         self._link, self._history = link, history
         self._roster = RosterFile(server)
         self._online: dict[str, Session] = {}
+        self._site_methods: dict[str, Collection[str]] = {}
         self._quorum, self._lacking, self._gathered = settings.min_sites or 1, 0, False
+        self._open_round: tuple[Exchange[CheckedUpdate], float] | None = None  # with its deadline's date
         self._activity: Activity | None = None
-        self._deliveries: dict[str, Exchange[HeldOutScores | None]] = {}
         self._held_stages: dict[Session, int] = {}  # the last stage that each connection trained
-        self._methods_by_model_id: dict[str, str] = {}
-        for name in study.plan.methods:
-            if folder.model(name).exists():
-                self._offer(name)
+        self.deliveries = Deliveries(folder, study, link, history)
 
     def train(self) -> None:
         """Run the rounds that remain, saving each method's model as it finishes."""
         rounds_before = 0
         for name, method_plan in self._study.plan.methods.items():
-            if name not in self._deliveries:
+            if name not in self.deliveries.methods:
                 model, self._held_stages = self._resume(name), {}
                 while model.rounds_done < method_plan.rounds:
-                    self._gather()
-                    self._run_round(model, rounds_before + model.rounds_done + 1)
+                    self._run_round(model, rounds_before + model.rounds_done + 1, self._gather(name))
                 self._finish(model)
             rounds_before += method_plan.rounds
 
@@ -75,134 +68,173 @@ class Coordinator:
         self._tend(0)
         while True:
             if not forever:
-                now_s = time.monotonic()
-                busy = any(delivery.awaited(self._online) for delivery in self._deliveries.values())
-                holders = set.intersection(*map(self._history.holders, self._deliveries))
-                missing = self._roster.names("enrolled") - holders
+                now_s, busy = time.monotonic(), self.deliveries.under_way(self._online)
+                missing = {
+                    site
+                    for method in self.deliveries.methods
+                    for site in self._roster.names("enrolled") - self._history.holders(method)
+                    if self._takes(site, method)
+                }
                 if now_s > deadline_s or (not busy and (not missing or now_s > give_up_s)):
                     break
             self._tend()
         if missing:
             log.warning("Not delivered to %s. Start the server again to serve them.", _listed(missing))
 
-    def take_report(self, site: str, report: Report) -> None:
-        if (method := self._methods_by_model_id.get(report.model_id)) is None:
-            raise Refusal("unknown_model")
-        if report.scores.calibrated is None:
-            raise Refusal("malformed")
-        self._history.add_scores(method, self._study.plan.methods[method].rounds, site, report.scores)
-        log.info("%s reports %.2f dB for its calibrated %s.", site, report.scores.calibrated.psnr, method)
+    def recipes(self) -> dict[str, dict[str, object]]:
+        """By method; first those that have yet to train."""
+        plans = self._study.plan.methods
+        return {name: plans[name].recipe for name in sorted(plans, key=self.deliveries.methods.__contains__)}
 
-    def _gather(self) -> None:
-        """Wait for a quorum. Without `min_sites`, the first round also waits a while for all invited."""
+    def limit(self, site: str, methods: Collection[str]) -> None:
+        """Ask this site for no other methods, and do not wait for it in them."""
+        self._site_methods[site] = methods
+
+    def _gather(self, method: str) -> set[str]:
+        """Wait for a quorum, and return who belongs to the next round.
+
+        The first round after a start also waits a while: for the sites of the last round or, in a new study
+        without `min_sites`, for all who are invited.
+        """
         self._tend(0)
-        while not self._count(len(self._online)):
+        while not self._count(len(self._online_for(method))):
             self._tend()
-        if not self._gathered and self._settings.min_sites is None:
-            give_up_s, said = time.monotonic() + self._settings.gather_s, set[str]()
-            while time.monotonic() < give_up_s:
-                if not (missing := self._roster.names("enrolled", "invited") - self._online.keys()):
-                    break
-                if said != (said := missing):
-                    log.info(
-                        "Waiting up to %.0f s for %s. A site that comes later joins the next round.",
-                        give_up_s - time.monotonic(),
-                        _listed(missing),
-                    )
-                self._tend()
+        if self._gathered:
+            return set(self._online_for(method))
+        returning = {site for event in self._history.rounds(method)[-1:] for site in event.sites}
+        give_up_s, said = time.monotonic() + self._settings.gather_s, set[str]()
+        while time.monotonic() < give_up_s:
+            expected = self._roster.names("enrolled", "invited")
+            if returning or self._settings.min_sites:
+                expected &= returning
+            if not (
+                missing := {site for site in expected - self._online.keys() if self._takes(site, method)}
+            ):
+                break
+            if said != (said := missing):
+                log.info(
+                    "Waiting up to %.0f s for %s. A site that comes later joins the next round.",
+                    give_up_s - time.monotonic(),
+                    _listed(missing),
+                )
+            self._tend()
         self._gathered = True
+        return returning | self._online_for(method).keys()
 
-    def _run_round(self, model: GlobalModel, number: int) -> None:
-        plan, stage, step = self._study.plan, model.stage, model.rounds_done
-        parameters = stage.parameters()
-        started_s = time.monotonic()
+    def _run_round(self, model: GlobalModel, number: int, members: set[str]) -> None:
+        method, step, started_s = model.recipe.method, model.rounds_done, time.monotonic()
+        if model.first_step == 0:
+            log.info("Next, %s trains its stage %s.", method, model.stage)
+        last_size = self._history.rounds(method)[-1].usual_size if model.first_step else None
+        with emptied(self._server.spool / "round") as spool:
+            checks = UpdateChecks(model, self._study.id, number, spool)
+            exchange = Exchange(self._link, self._tasks(model, number), checks.accept)
+            updates = dict(sorted(self._await_updates(exchange, method, members, last_size).items()))
+            self._held_stages = {
+                s: self._held_stages[s] for s in self._held_stages.keys() & self._online.values()
+            }
+            self._held_stages |= {exchange.asked(site): model.stage_index for site in updates}
+            claims = {site: update.training_slices for site, update in updates.items()}
+            counted = shares(claims, self._settings.max_share_ratio)
+            model.advance([(update.change, counted[site]) for site, update in updates.items()])
+        event = Event(
+            kind="round",
+            time_s=time.time(),
+            method=method,
+            step=step,
+            scores={site: update.scores for site, update in updates.items() if update.scores},
+            sites=tuple(updates),
+            faults=exchange.faults,
+            duration_s=time.monotonic() - started_s,
+            capped=tuple(site for site, claim in claims.items() if claim and claim > counted[site]),
+            usual_size=usual_size([update.size for update in updates.values()], last_size),
+        )
+        when_space_allows(lambda: model.save(self._folder.checkpoint, event), self._folder.checkpoint)
+        when_space_allows(lambda: self._history.add(event), self._folder.history)
+        means = mean_figures(event.scores.values())
+        quality = f"; it began at {means['psnr']:.2f} dB (input {means['input_psnr']:.2f})" if means else ""
+        rounds = self._study.plan.rounds
+        log.info("Round %d/%d: %s in %.1f s%s.", number, rounds, _listed(updates), event.duration_s, quality)
 
-        def accept(reply: Reply, envelope: Envelope) -> _Update:
-            if reply.training_slices is None:
-                raise ValueError("an update without its count of slices")
-            return _Update(unflatten(envelope.values, parameters), reply.training_slices, _plain(reply))
-
-        score, index = step % self._settings.score_every == 0, model.stage_index
-        base_sha256 = base_digest(model.method, stage)
+    def _tasks(self, model: GlobalModel, number: int) -> Callable[[Session], Envelope]:
+        """A connection that has trained in an earlier round gets only the stages that have changed since."""
+        plan, base_sha256 = self._study.plan, base_digest(model.method, model.stage)
+        score = model.rounds_done % self._settings.score_every == 0
 
         @functools.cache
         def task_for(held: int | None) -> Envelope:
-            """A site that has trained in an earlier round gets only the stages that have changed since."""
-            carried = None if held is None else tuple(name for name, _ in model.plan.stages[held : index + 1])
+            changed = model.plan.stages[held : model.stage_index + 1]
             work = Training(
-                stage=stage.name,
+                stage=model.stage.name,
                 first_step=model.first_step,
                 stage_steps=model.stage_steps,
-                carried=carried,
+                carried=None if held is None else tuple(name for name, _ in changed),
                 base_sha256=base_sha256,
                 proximal_weight=model.strategy.proximal_weight,
                 seed=plan.seed,
                 round=number,
                 rounds=plan.rounds,
+                update_bits=self._settings.update_bits,
             )
             task = Task(study=self._study.id, recipe=model.plan.recipe, score=score, work=work)
-            return Envelope(task.encode(), flatten(carried_state(model.method, carried)))
+            return Envelope(task.encode(), flatten(carried_state(model.method, work.carried)))
 
-        if model.first_step == 0:
-            log.info("Next, %s trains its stage %s.", model.recipe.method, stage)
-        exchange = Exchange(self._link, lambda session: task_for(self._held_stages.get(session)), accept)
-        updates = self._await_updates(exchange)
-        sites = sorted(updates)  # a fixed order makes the sum repeatable
-        self._held_stages |= {exchange.asked(site): index for site in sites}
-        model.advance([(updates[site].weights, updates[site].share) for site in sites])
-        event = Event(
-            kind="round",
-            time_s=time.time(),
-            method=model.recipe.method,
-            step=step,
-            scores={site: scores for site in sites if (scores := updates[site].scores)},
-            sites=tuple(sites),
-            faults=exchange.faults,
-            duration_s=time.monotonic() - started_s,
-        )
-        model.save(self._folder.checkpoint, event)
-        self._history.add(event)
-        means = mean_figures(event.scores.values())
-        quality = f"; it began at {means['psnr']:.2f} dB (input {means['input_psnr']:.2f})" if means else ""
-        log.info(
-            "Round %d/%d: %s in %.1f s%s.", number, plan.rounds, _listed(sites), event.duration_s, quality
-        )
+        return lambda session: task_for(self._held_stages.get(session))
 
-    def _await_updates(self, exchange: Exchange[_Update]) -> dict[str, _Update]:
+    def _await_updates(
+        self, exchange: Exchange[CheckedUpdate], method: str, members: set[str], last_size: float | None
+    ) -> dict[str, CheckedUpdate]:
         """A round ends with a quorum of updates, once all sites have answered or its deadline has passed."""
         deadline_s = time.monotonic() + self._settings.round_deadline_s
-        members = set(self._online)
-        updates: dict[str, _Update] = {}
+        self._open_round = (exchange, time.time() + self._settings.round_deadline_s)
+        updates: dict[str, CheckedUpdate] = {}
         while True:
             updates |= exchange.collect()
-            updates = {site: updates[site] for site in updates.keys() & self._roster.names("enrolled")}
-            late = time.monotonic() > deadline_s
-            if len(updates) + (0 if late else len(exchange.awaited(self._online))) < self._quorum:
-                members |= self._online.keys()  # otherwise a newcomer waits for the next round
-            due = (members & self._online.keys()) - updates.keys()
-            exchange.ask({site: self._online[site] for site in due})
-            awaited = exchange.awaited(self._online)
+            updates = {
+                site: update for site, update in updates.items() if self._is_member(exchange.asked(site))
+            }
+            online, late = self._online_for(method), time.monotonic() > deadline_s
+            if late or not exchange.awaited(online):
+                self._drop_outliers(exchange, updates, last_size)
+            if len(updates) + (0 if late else len(exchange.awaited(online))) < self._quorum:
+                members |= online.keys()  # otherwise a newcomer waits for the next round
+            exchange.ask({site: online[site] for site in (members & online.keys()) - updates.keys()})
+            awaited = exchange.awaited(online)
             if len(updates) >= self._quorum and (late or not awaited):
                 exchange.close()
+                self._open_round = None
                 return updates
             self._count(len(updates) + len(awaited))
             self._tend()
+
+    def _drop_outliers(
+        self, exchange: Exchange[CheckedUpdate], updates: dict[str, CheckedUpdate], last_size: float | None
+    ) -> None:
+        usual = usual_size([update.size for update in updates.values()], last_size)
+        for site, update in list(updates.items()):
+            if update.size > self._settings.max_norm_ratio * usual > 0:
+                exchange.fault(site, f"sent a change whose norm is {update.size / usual:.3g} times the usual")
+                del updates[site]
 
     def _tend(self, wait_s: float = _TICK_S) -> None:
         """Wait for news, note who is online, and give the finished models to those who lack them."""
         self._publish()
         self._link.changed.wait(wait_s)
         self._link.changed.clear()
-        online = {s.site: s for s in self._link.sessions() if self._roster.site_with(s.key) == s.site}
+        online = {session.site: session for session in self._link.sessions() if self._is_member(session)}
         for site in sorted(online.keys() ^ self._online.keys()):
             log.info("%s is %s.", site, "online" if site in online else "offline")
         self._online = online
-        for method, delivery in self._deliveries.items():
-            for site, scores in delivery.collect():
-                self._history.add_scores(method, self._study.plan.methods[method].rounds, site, scores)
-                quality = f"{scores.restored.psnr:.2f} dB, input {scores.input.psnr:.2f}" if scores else None
-                log.info("%s holds the final %s (%s).", site, method, quality or "it sent no scores")
-            delivery.ask(online)
+        self.deliveries.tend(self._online_for)
+
+    def _is_member(self, session: Session) -> bool:
+        return self._roster.site_with(session.key) == session.site
+
+    def _takes(self, site: str, method: str) -> bool:
+        return method in self._site_methods.get(site, (method,))
+
+    def _online_for(self, method: str) -> dict[str, Session]:
+        return {site: session for site, session in self._online.items() if self._takes(site, method)}
 
     def _count(self, sites: int) -> bool:
         """Whether this many sites make a quorum. Logs each change in the number that is lacking."""
@@ -213,17 +245,28 @@ class Coordinator:
         return not lacking
 
     def _publish(self) -> None:
-        activity = Activity(training=self._gathered and not self._lacking, online=tuple(sorted(self._online)))
+        exchange, deadline_s = self._open_round or (None, None)
+        activity = Activity(
+            training=self._gathered and not self._lacking,
+            online=tuple(sorted(self._online)),
+            awaited=tuple(sorted(exchange.awaited(self._online))) if exchange else (),
+            faults=exchange.faults if exchange else {},
+            deadline_s=deadline_s,
+        )
         if activity != self._activity:
-            activity.write(self._server.activity)
-            self._activity = activity
+            with suppress(OSError):  # a stale status must not end a study; the next tick tries again
+                activity.write(self._server.activity)
+                self._activity = activity
 
     def _resume(self, name: str) -> GlobalModel:
-        model = GlobalModel(self._study.plan, name)
+        plan = self._study.plan
+        model = GlobalModel(
+            plan, name, self._folder.initial_model(name) if plan.methods[name].initial_model else None
+        )
         event = model.restore(self._folder.checkpoint)
         logged = len(self._history.rounds(name))
-        if event and logged == event.step:
-            self._history.add(event)  # the server stopped between the checkpoint and the history
+        if event and logged == event.step:  # the server stopped between the checkpoint and the history
+            when_space_allows(lambda: self._history.add(event), self._folder.history)
         elif logged != model.rounds_done:
             raise InputError(
                 f"The history in {self._folder.path} has {logged} rounds of {name}, but its checkpoint has "
@@ -242,25 +285,13 @@ class Coordinator:
             "rounds": model.rounds_done,
             "strategy": self._study.plan.strategy,
             "sites": len({site for event in self._history.rounds(name) for site in event.sites}),
+            "initial_model": model.plan.initial_model,
         }
-        save_model(self._folder.model(name), model.method, provenance)
+        path = self._folder.model(name)
+        when_space_allows(lambda: save_model(path, model.method, provenance), path)
         self._folder.checkpoint.unlink()
-        log.info("The final %s is %s", name, self._folder.model(name))
-        self._offer(name)
-
-    def _offer(self, name: str) -> None:
-        plan, model = self._study.plan, load_model(self._folder.model(name))
-        work = Delivery(provenance=model.provenance, methods=tuple(plan.methods))
-        task = Task(study=self._study.id, recipe=plan.methods[name].recipe, score=True, work=work)
-        envelope = Envelope(task.encode(), flatten(model.method.learned_state()))
-        self._deliveries[name] = Exchange(self._link, lambda _: envelope, lambda reply, _: _plain(reply))
-        self._methods_by_model_id[model.id] = name
-
-
-def _plain(reply: Reply) -> HeldOutScores | None:
-    if reply.scores and reply.scores.calibrated:
-        raise ValueError("calibrated scores where none belong")
-    return reply.scores
+        log.info("The final %s is %s", name, path)
+        self.deliveries.offer(name)
 
 
 def _listed(sites: Iterable[str]) -> str:

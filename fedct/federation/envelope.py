@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.common.constant import FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE
 from flwr.proto.message_pb2 import ObjectTree
@@ -21,29 +22,32 @@ from flwr.supercore.inflatable.inflatable_object import (
     no_object_id_recompute,
 )
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
-from numpy.typing import NDArray
+from torch import Tensor
+
+from fedct.core.hardware import precision_name
+from fedct.federation.weights import raw_bytes
 
 CHUNK_BYTES = FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE
 _FRAME_OBJECTS = 5  # the message, its content, two records and the array, beside the array's chunks
-_WIRE_TYPE = np.dtype("<f4")
+_WIRE_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
 class Envelope:
     record: bytes
-    values: NDArray[np.float32] | None = None
+    values: Tensor | None = None  # flat, on the CPU
 
     def content(self) -> RecordDict:
         content = RecordDict({"record": ConfigRecord({"json": self.record})})
         if self.values is not None:
-            data = self.values.astype(_WIRE_TYPE, copy=False).tobytes()
-            content["weights"] = ArrayRecord({"flat": Array("float32", self.values.shape, "raw", data)})
+            kind, data = precision_name(self.values.dtype), raw_bytes(self.values).tobytes()
+            content["weights"] = ArrayRecord({"flat": Array(kind, (len(self.values),), "raw", data)})
         return content
 
 
 def object_limit(values: int) -> int:
     """How many objects a message with this many values can need."""
-    return _FRAME_OBJECTS + -(-values * _WIRE_TYPE.itemsize // CHUNK_BYTES)
+    return _FRAME_OBJECTS + -(-values * torch.float32.itemsize // CHUNK_BYTES)
 
 
 def object_ids(tree: ObjectTree) -> list[str]:
@@ -81,8 +85,10 @@ def join(tree: ObjectTree, fetch: Callable[[str], bytes], max_objects: int) -> E
             raise TypeError
         if "weights" not in message.content:
             return Envelope(record)
+        contents.clear()
+        array = message.content.array_records["weights"]["flat"]
         return Envelope(
-            record, np.frombuffer(message.content.array_records["weights"]["flat"].data, _WIRE_TYPE)
+            record, torch.tensor(np.frombuffer(array.data, np.uint8)).view(_WIRE_TYPES[array.dtype])
         )
     except Exception:
         raise ValueError("a malformed message") from None

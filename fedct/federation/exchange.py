@@ -17,9 +17,12 @@ class Exchange(Generic[T]):
     """Asks each connection once, so a site that restarts is asked again and one that fails is left alone."""
 
     def __init__(
-        self, link: SuperLink, task: Callable[[Session], Envelope], accept: Callable[[Reply, Envelope], T]
+        self,
+        link: SuperLink,
+        task: Callable[[Session], Envelope],
+        accept: Callable[[str, Reply, Envelope], T],
     ) -> None:
-        """`accept` turns a reply into a result, or rejects it with a ValueError that says what it held."""
+        """`accept` turns a site's reply into a result, or rejects it with a ValueError that says what it held."""
         self._link, self._task, self._accept = link, task, accept
         self._asked: dict[str, Session] = {}
         self._open: dict[str, Ticket] = {}
@@ -34,8 +37,7 @@ class Exchange(Generic[T]):
         for task, sessions in due.values():
             for ticket in self._link.send(sessions, task):
                 site = ticket.session.site
-                if site in self._open:
-                    self._link.close(self._open[site])
+                self._withdraw(site)
                 self._asked[site], self._open[site] = ticket.session, ticket
 
     def asked(self, site: str) -> Session:
@@ -51,22 +53,26 @@ class Exchange(Generic[T]):
             try:
                 if (envelope := self._link.reply(ticket)) is None:
                     continue
+                self._withdraw(site)  # which frees the disk for what `accept` may write
                 reply = Reply.decode(envelope.record, site)
                 if reply.failure:
                     raise ValueError(f"the error code {reply.failure}")
-                result = self._accept(reply, envelope)
+                result = self._accept(site, reply, envelope)
             except (InputError, ValueError) as error:
-                self._fault(site, f"sent {error if isinstance(error, ValueError) else 'an unreadable reply'}")
+                self.fault(site, f"sent {error if isinstance(error, ValueError) else 'an unreadable reply'}")
             else:
                 self.faults.pop(site, None)
-                self._link.close(self._open.pop(site))
                 yield site, result
 
     def close(self) -> None:
         for site in list(self._open):
-            self._fault(site, "did not answer in time")
+            self.fault(site, "did not answer in time")
 
-    def _fault(self, site: str, reason: str) -> None:
+    def fault(self, site: str, reason: str) -> None:
         log.warning("%s %s.", site, reason)
         self.faults[site] = reason
-        self._link.close(self._open.pop(site))
+        self._withdraw(site)
+
+    def _withdraw(self, site: str) -> None:
+        if ticket := self._open.pop(site, None):
+            self._link.close(ticket)

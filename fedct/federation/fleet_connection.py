@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import logging
-import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -30,38 +29,37 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from fedct.errors import FedctError, InputError
 from fedct.federation.address import Address
 from fedct.federation.certificates import Key, client_context, public_pem, sign
+from fedct.federation.connection_faults import (
+    CertificateDatesError,
+    UnreachableError,
+    WithdrawnError,
+    explained,
+    require_agreeing_clocks,
+)
 from fedct.federation.envelope import Envelope, join, object_limit, split
-from fedct.federation.messages import ENROL_PATH, KEY_HEADER, REPORT_PATH, SIGNATURE_HEADER, Enrolment, Report
+from fedct.federation.messages import (
+    ENROL_PATH,
+    GREET_PATH,
+    KEY_HEADER,
+    PROTOCOL,
+    PROTOCOL_HEADER,
+    REPORT_PATH,
+    SIGNATURE_HEADER,
+    Enrolment,
+    Greeting,
+    Report,
+    Welcome,
+)
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+Request = Greeting | Enrolment | Report
 
-_TIMEOUT_S = 60
-_MAX_RETRY_WAIT_S = 5
+_TIMEOUT = httpx.Timeout(30, connect=10)  # of silence, so a slow link is no fault
+_UPLOAD_PATIENCE_S = 60
+_MAX_RETRY_WAIT_S = 2
 _MAX_TASK_VALUES = 2**30  # 4 GiB
-_REFUSALS = {
-    "unknown_invitation": "refuses this invitation: it was used, replaced or revoked. Ask for a new one",
-    "expired_invitation": "says that this invitation has expired. Ask for a new one",
-    "unknown_site": "does not accept this site's key: it was revoked or replaced. Ask for a new invitation",
-    "unknown_model": "runs a study that did not produce this model. Run 'fedct client join' to get its model",
-    "newer_version": "runs an older fedct than this site. Install the same version on both",
-}
-
-
-class UnreachableError(FedctError):
-    """The coordinator cannot be reached now, or has restarted. Trying again may help."""
-
-
-class RefusedError(InputError):
-    """The coordinator said no."""
-
-    def __init__(self, address: str, code: str) -> None:
-        reason = _REFUSALS.get(code, "refused the request. Check that it runs the same version of fedct")
-        super().__init__(f"The coordinator at {address} {reason}.")
-
-
-class _WithdrawnError(Exception):
-    """The coordinator no longer waits for this task."""
+_PATHS = {Greeting: GREET_PATH, Enrolment: ENROL_PATH, Report: REPORT_PATH}
 
 
 @dataclass(frozen=True)
@@ -71,10 +69,25 @@ class Endpoint:
     address: str
     authority_pem: str
     key: Key
+    on_leaving: Callable[[Request], object] = lambda _: None
+    """Runs once the line is open, just before a request is sent."""
 
-    def post(self, record: Enrolment | Report, on_leaving: Callable[[], object] = lambda: None) -> None:
-        """Send a record, signed with the site's key. `on_leaving` runs once the line is open, just before."""
-        path, body = ENROL_PATH if isinstance(record, Enrolment) else REPORT_PATH, record.encode()
+    def greet(self, greeting: Greeting) -> Welcome:
+        """Prove the route, the certificate, the version, the key or invitation, and the clock."""
+        sent_s = time.time()
+        try:
+            response = self.post(greeting)
+        except CertificateDatesError:
+            # A wrong clock looks the same, so ask the time. All else about the certificate is still checked.
+            with explained(self.address), self._http(check_dates=False) as client:
+                require_agreeing_clocks(self.address, client.get(f"https://{self.address}/"), sent_s)
+            raise
+        require_agreeing_clocks(self.address, response, sent_s)
+        return Welcome.decode(response.content, "The coordinator's answer")
+
+    def post(self, record: Request) -> httpx.Response:
+        """Send a record, signed with the site's key."""
+        path, body = _PATHS[type(record)], record.encode()
         headers = {
             KEY_HEADER: base64.b64encode(public_pem(self.key).encode()).decode(),
             SIGNATURE_HEADER: sign(self.key, path.encode() + body),
@@ -82,13 +95,12 @@ class Endpoint:
         }
 
         def content() -> Iterator[bytes]:
-            on_leaving()
+            self.on_leaving(record)
             yield body
 
-        with _explained(self.address), self._http() as client:
-            client.post(
-                f"https://{self.address}{path}", content=content(), headers=headers
-            ).raise_for_status()
+        with explained(self.address), self._http() as client:
+            response = client.post(f"https://{self.address}{path}", content=content(), headers=headers)
+            return response.raise_for_status()
 
     @contextlib.contextmanager
     def connect(self) -> Iterator["Connection"]:
@@ -99,7 +111,7 @@ class Endpoint:
             hello = ActivateNodeRequest(
                 public_key=public_pem(self.key).encode(), heartbeat_interval=HEARTBEAT_MIN_INTERVAL
             )
-            with _explained(self.address, activating=True):
+            with explained(self.address):
                 node = Node(node_id=client.ActivateNode(hello).node_id)
             stop = threading.Event()
             threading.Thread(target=_beat, args=(client, node, stop), name="heartbeat", daemon=True).start()
@@ -111,12 +123,17 @@ class Endpoint:
                 with contextlib.suppress(httpx.HTTPError):
                     client.DeactivateNode(DeactivateNodeRequest(node_id=node.node_id))
 
-    def _http(self) -> httpx.Client:
+    def _http(self, *, check_dates: bool = True) -> httpx.Client:
         """Honours HTTPS_PROXY, except on this machine. It follows no redirect, so it calls one host only."""
-        local = Address.parse(self.address).is_loopback
-        return httpx.Client(
-            verify=client_context(self.authority_pem), timeout=_TIMEOUT_S, trust_env=not local
-        )
+        trust = client_context(self.authority_pem, check_dates=check_dates)
+        local, headers = Address.parse(self.address).is_loopback, {PROTOCOL_HEADER: str(PROTOCOL)}
+        try:
+            return httpx.Client(verify=trust, timeout=_TIMEOUT, trust_env=not local, headers=headers)
+        except (ValueError, ImportError, httpx.InvalidURL):  # their text may quote a password
+            raise InputError(
+                "A proxy variable, such as HTTPS_PROXY or ALL_PROXY, names no HTTP proxy. "
+                "Give it as http://HOST:PORT, or unset it."
+            ) from None
 
 
 class _FleetClient(FleetHttpClient):
@@ -136,12 +153,12 @@ class Connection:
     def answer_next(self, handle: Callable[[Envelope], Envelope]) -> None:
         """Wait some seconds for a task and, if one comes, send back what `handle` makes of it."""
         try:
-            with _explained(self.address):
+            with explained(self.address):
                 if (received := self._receive()) is None:
                     return
             task, envelope = received
             self._send(Message(handle(envelope).content(), reply_to=task))
-        except _WithdrawnError:
+        except WithdrawnError:
             log.warning("The coordinator no longer waits for that task. Going on with the next.")
 
     def _receive(self) -> tuple[Message, Envelope] | None:
@@ -153,7 +170,7 @@ class Connection:
         def fetch(object_id: str) -> bytes:
             request = PullObjectRequest(node=self.node, run_id=task.metadata.run_id, object_id=object_id)
             if not (response := self.client.PullObject(request)).object_available:
-                raise _WithdrawnError
+                raise WithdrawnError
             return response.object_content
 
         try:
@@ -171,7 +188,7 @@ class Connection:
 
         def upload() -> None:
             # Repeating this is safe: Flower keeps one reply to a task, and asks only for what it lacks.
-            with _explained(self.address):
+            with explained(self.address):
                 wanted = self.client.PushMessages(announcement)
                 for object_id in dict.fromkeys(wanted.objects_to_push):
                     part = PushObjectRequest(
@@ -184,8 +201,9 @@ class Connection:
                     if not self.client.PushObject(part).stored:
                         raise UnreachableError(f"The coordinator at {self.address} broke off the upload.")
 
-        # A round's work is worth some patience with the network, but not with a restarted coordinator.
-        give_up_s = time.monotonic() + _TIMEOUT_S
+        # Going on where the upload stopped saves the parts that have arrived. Failing that, the site connects
+        # again, is asked again, and answers with its stored update.
+        give_up_s = time.monotonic() + _UPLOAD_PATIENCE_S
         persist(
             upload,
             lambda error: isinstance(error.__cause__, httpx.TransportError) and time.monotonic() < give_up_s,
@@ -202,7 +220,7 @@ def persist(attempt: Callable[[], T], worth_retrying: Callable[[UnreachableError
         except UnreachableError as error:
             if not worth_retrying(error):
                 raise
-            if time.monotonic() - started_s > 2 * _TIMEOUT_S:  # it had been going well
+            if time.monotonic() - started_s > 2 * _UPLOAD_PATIENCE_S:  # it had been going well
                 wait_s, reason = 0.25, ""
             if reason != (reason := str(error)):
                 log.warning("%s Trying again until it answers.", reason)
@@ -216,36 +234,3 @@ def _beat(client: FleetHttpClient, node: Node, stop: threading.Event) -> None:
         # The main thread meets the same fault, and reports it. RuntimeError: it has closed the client.
         with contextlib.suppress(httpx.HTTPError, RuntimeError):
             client.SendNodeHeartbeat(beat)
-
-
-@contextlib.contextmanager
-def _explained(address: str, *, activating: bool = False) -> Iterator[None]:
-    """Turn what went wrong on the wire into an error that says what to do."""
-    try:
-        yield
-    except httpx.HTTPStatusError as error:
-        status = error.response.status_code
-        if status == 403:
-            raise RefusedError(address, error.response.text) from None
-        if status == 410:
-            raise _WithdrawnError from None
-        if status == 401 and activating:
-            raise FedctError(
-                f"The coordinator at {address} rejects this machine's clock, which may be at most 5 seconds "
-                "ahead of its own or 5 minutes behind. Set both clocks by NTP."
-            ) from None
-        if status in (401, 409):
-            raise UnreachableError(f"The coordinator at {address} has ended this connection.") from error
-        raise UnreachableError(f"The coordinator at {address} answered with HTTP status {status}.") from error
-    except httpx.RequestError as error:
-        cause: BaseException | None = error
-        while cause is not None and not isinstance(cause, ssl.SSLCertVerificationError):
-            cause = cause.__cause__ or cause.__context__
-        if cause is not None:
-            raise InputError(
-                f"The server at {address} is not the coordinator that issued this site's invitation "
-                f"({cause.verify_message}). Check the address and this machine's clock, "
-                "or ask for a new invitation."
-            ) from None
-        reason = str(error).rstrip(".") or type(error).__name__
-        raise UnreachableError(f"Cannot reach the coordinator at {address} ({reason}).") from error

@@ -1,16 +1,21 @@
-"""The coordinator's one open port: TLS, the roster, and a fixed list of paths."""
+"""The coordinator's one open port: TLS, the roster, a fixed list of paths, and limits on size and rate."""
 
+import asyncio
 import base64
 import logging
 import socket
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any
 
 import uvicorn
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from fedct.errors import InputError
@@ -19,22 +24,27 @@ from fedct.federation.certificates import Authority, is_signed
 from fedct.federation.envelope import CHUNK_BYTES
 from fedct.federation.messages import (
     ENROL_PATH,
+    GREET_PATH,
     KEY_HEADER,
+    PROTOCOL,
+    PROTOCOL_HEADER,
     REPORT_PATH,
     SIGNATURE_HEADER,
-    Enrolment,
+    TIME_HEADER,
     Refusal,
-    Report,
 )
-from fedct.federation.records import NewerVersionError
+from fedct.federation.rate_limit import RateLimit
 from fedct.federation.roster import RosterFile
 from fedct.federation.superlink import FLEET_KEY_HEADER, SuperLink
+from fedct.storage.atomic_write import is_disk_full
+
+log = logging.getLogger(__name__)
 
 _SMALL_BODY_BYTES = 64 * 1024
+_OWN_PATHS = (GREET_PATH, ENROL_PATH, REPORT_PATH)
 # Paths are matched as the bytes that arrived, so `..`, escapes and doubled slashes match nothing.
 _BODY_LIMITS = {
-    ENROL_PATH.encode(): _SMALL_BODY_BYTES,
-    REPORT_PATH.encode(): _SMALL_BODY_BYTES,
+    **{path.encode(): _SMALL_BODY_BYTES for path in _OWN_PATHS},
     b"/v1/fleet/activate-node": _SMALL_BODY_BYTES,
     b"/v1/fleet/deactivate-node": _SMALL_BODY_BYTES,
     b"/v1/fleet/send-node-heartbeat": _SMALL_BODY_BYTES,
@@ -43,59 +53,113 @@ _BODY_LIMITS = {
     b"/v1/fleet/push-messages": 4 * _SMALL_BODY_BYTES,
     b"/v1/fleet/push-object": CHUNK_BYTES + 4 * _SMALL_BODY_BYTES,
 }
+_BULK_PATHS = ("/v1/fleet/pull-object", "/v1/fleet/push-object")
+_BULK_AT_ONCE = 2
+_PIECE_BYTES = 256 * 1024
 _KEEP_ALIVE_S = 60
-_SHUTDOWN_S = 3
+_SILENCE_S = 60  # in the middle of a request
+_SHUTDOWN_S = 1
 
 
 class Gateway:
-    """An ASGI app. It names each caller from the roster, then passes Fleet calls to the SuperLink."""
+    """An ASGI app. It names each caller from the roster, then passes Fleet calls to the SuperLink.
 
-    def __init__(self, link: SuperLink, roster: RosterFile, on_report: Callable[[str, Report], None]) -> None:
-        self._link, self._roster, self._on_report = link, roster, on_report
+    Large bodies wait on disk while they cross the network, so a slow site holds up neither memory nor others.
+    """
+
+    def __init__(
+        self, link: SuperLink, roster: RosterFile, answer_own: Callable[[str, str, bytes], bytes], spool: Path
+    ) -> None:
+        """`answer_own` takes the path, the key that signed and the body of a call that is not Flower's."""
+        self._link, self._roster, self._answer_own, self._spool = link, roster, answer_own, spool
+        self._site_rate, self._stranger_rate = (
+            RateLimit(per_s=200, burst=2000),
+            RateLimit(per_s=10, burst=200),
+        )
+        self._bulk = asyncio.Semaphore(_BULK_AT_ONCE)
+        self._disk_full = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
-        try:
-            response = _screen(request) or await self._answer(request, send)
-        except Refusal as refusal:
-            response = PlainTextResponse(refusal.code, 403)
-        except ClientDisconnect:
-            return
-        if response is not None:
+        with self._buffer() as answer:
+            try:
+                response = await self._answer(Request(scope, receive), answer)
+            except Refusal as refusal:
+                response = PlainTextResponse(refusal.code, 403)
+            except ClientDisconnect:
+                return
+            except TimeoutError:
+                response = Response(status_code=408, headers={"connection": "close"})
+            except OSError as error:
+                if not is_disk_full(error):
+                    raise
+                if not self._disk_full:
+                    log.warning(
+                        "The disk of %s is full. Free some space; the sites keep trying.", self._spool
+                    )
+                self._disk_full, response = True, Response(status_code=507)
+            response.headers[TIME_HEADER] = f"{time.time():.3f}"
             await response(scope, receive, send)
 
-    async def _answer(self, request: Request, send: Send) -> Response | None:
+    async def _answer(self, request: Request, answer: IO[bytes]) -> Response:
         path = request.scope["path"]
-        if path in (ENROL_PATH, REPORT_PATH):
-            key, body = _key(request, KEY_HEADER), await request.body()
+        key = _key(request, KEY_HEADER if path in _OWN_PATHS else FLEET_KEY_HEADER)
+        site = self._roster.site_with(key)
+        # With the address in it, nobody elsewhere can use up a site's allowance by quoting its public key.
+        caller = (request.client and request.client.host, site)
+        if not (self._site_rate if site else self._stranger_rate).allows(caller, time.monotonic()):
+            return Response(status_code=429, headers={"retry-after": "1", "connection": "close"})
+        if refused := _screen(request):
+            return refused
+        _require_protocol(request)
+        if path in _OWN_PATHS:
+            body = b"".join([part async for part in _parts(request)])
             if not is_signed(key, path.encode() + body, request.headers.get(SIGNATURE_HEADER, "")):
                 raise Refusal("malformed")
-            await run_in_threadpool(self._accept, path, key, body)
-            return Response(status_code=204)
-        key = _key(request, FLEET_KEY_HEADER)
-        self._link.admit(self._site(key), key)
-
-        async def send_and_notify(message: Message) -> None:
-            await send(message)
-            self._link.changed.set()
-
-        await self._link.app(request.scope, request.receive, send_and_notify)
-        return None
-
-    def _accept(self, path: str, key: str, body: bytes) -> None:
-        try:
-            record = (Enrolment if path == ENROL_PATH else Report).decode(body, path)
-        except InputError as error:
-            raise Refusal("newer_version" if isinstance(error, NewerVersionError) else "malformed") from None
-        if isinstance(record, Enrolment):
-            self._roster.enrol(record.site, record.token, key)
-        else:
-            self._on_report(self._site(key), record)
-
-    def _site(self, key: str) -> str:
-        if (site := self._roster.site_with(key)) is None:
+            return Response(await run_in_threadpool(self._answer_own, path, key, body))
+        if site is None:
             raise Refusal("unknown_site")
-        return site
+        self._link.admit(site, key)
+        return await self._pass_to_flower(request, answer)
+
+    async def _pass_to_flower(self, request: Request, answer: IO[bytes]) -> Response:
+        path, head, read = request.scope["path"], dict[str, Any](), False
+
+        async def receive() -> Message:
+            nonlocal read
+            if read:
+                return await request.receive()
+            read = True
+            return {"type": "http.request", "body": body.read()}
+
+        async def keep(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                head.update(message)
+            answer.write(message.get("body", b""))
+
+        with self._buffer() as body:
+            async for part in _parts(request):
+                body.write(part)
+            body.seek(0)
+            async with self._bulk if path in _BULK_PATHS else nullcontext():
+                await self._link.app(request.scope, receive, keep)
+                request.scope[
+                    "state"
+                ].clear()  # Flower leaves the parsed bodies there, for as long as the connection
+        if not path.startswith("/v1/fleet/pull-"):
+            self._link.changed.set()
+        if path in _BULK_PATHS and answer.tell() > _SMALL_BODY_BYTES:
+            self._disk_full = False
+        answer.seek(0)
+
+        async def pieces() -> AsyncIterator[bytes]:
+            while piece := answer.read(_PIECE_BYTES):
+                yield piece
+
+        headers = {name.decode(): value.decode() for name, value in head["headers"]}
+        return StreamingResponse(pieces(), head["status"], headers)
+
+    def _buffer(self) -> IO[bytes]:
+        return SpooledTemporaryFile(_SMALL_BODY_BYTES, dir=str(self._spool))
 
     @contextmanager
     def serving(self, listener: socket.socket, authority: Authority) -> Iterator[None]:
@@ -124,7 +188,7 @@ class Gateway:
         finally:
             self._link.release_polls()
             server.should_exit = True
-            thread.join(2 * _SHUTDOWN_S)
+            thread.join(5 * _SHUTDOWN_S)
 
 
 def listen(address: Address) -> socket.socket:
@@ -160,8 +224,21 @@ def _screen(request: Request) -> Response | None:
     return Response(status_code=status)
 
 
+def _require_protocol(request: Request) -> None:
+    spoken = request.headers.get(PROTOCOL_HEADER, "1")  # the first sent no header
+    if spoken != str(PROTOCOL):
+        raise Refusal("older_version" if spoken in map(str, range(PROTOCOL)) else "newer_version")
+
+
+async def _parts(request: Request) -> AsyncIterator[bytes]:
+    stream = request.stream()
+    while part := await asyncio.wait_for(anext(stream), _SILENCE_S):
+        yield part
+
+
 def _key(request: Request, header: str) -> str:
+    """Empty if there is none."""
     try:
         return base64.b64decode(request.headers.get(header, ""), validate=True).decode()
     except ValueError:
-        raise Refusal("malformed") from None
+        return ""

@@ -1,6 +1,5 @@
 """The model that a study trains, from round to round and across restarts."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,18 +11,22 @@ from fedct.config import Recipe, build_method, parse_settings
 from fedct.core.methods.method import Stage
 from fedct.core.training import WeightAverage
 from fedct.errors import InputError
-from fedct.federation.strategy import StrategySettings, Weights, build_strategy
+from fedct.federation.strategy import StrategySettings, Updates, build_strategy
 from fedct.federation.study import Event, Plan
 from fedct.storage.atomic_write import write_file
+from fedct.storage.model_file import load_model
 
 
 class GlobalModel:
     """One method, taken through its stages in order."""
 
-    def __init__(self, plan: Plan, name: str) -> None:
+    def __init__(self, plan: Plan, name: str, initial: Path | None = None) -> None:
+        """`initial` is the model that the plan starts from, if it names one."""
         self.plan = plan.methods[name]
         self.recipe = parse_settings(Recipe, self.plan.recipe, "The study's recipe")
-        self.method = build_method(name, self.recipe.model, plan.seed)
+        self.method = (
+            load_model(initial).method if initial else build_method(name, self.recipe.model, plan.seed)
+        )
         self.rounds_done = 0
         self._strategy_settings = parse_settings(StrategySettings, plan.strategy, "The study's strategy")
         self._begin_stage()
@@ -45,8 +48,15 @@ class GlobalModel:
     def stage_steps(self) -> int:
         return self.plan.stages[self.stage_index][1] * self.recipe.training.round_steps
 
+    @property
+    def reach(self) -> float:
+        """The sum of the next round's learning rates: about how far a weight can move in it."""
+        schedule = self.recipe.training.for_stage(self.stage.name, self.stage_steps)
+        first = self.first_step
+        return sum(map(schedule.rate_at, range(first, first + schedule.round_steps)))
+
     @torch.no_grad()
-    def advance(self, updates: Sequence[tuple[Weights, float]]) -> None:
+    def advance(self, updates: Updates) -> None:
         """Finish a round. A stage ends on the average of its recent weights."""
         parameters = self.stage.parameters()
         weights = self.strategy.step(parameters, updates)
@@ -95,7 +105,7 @@ class GlobalModel:
         return event
 
     def _begin_stage(self) -> None:
-        if self.stage.begin:
+        if self.stage.begin and not self.plan.initial_model:
             self.stage.begin()
         self._reset_optimiser()
 

@@ -1,7 +1,8 @@
 """Everything that passes between a site and the coordinator.
 
-Nothing leaves a site but an `Enrolment`, a `Reply` or a `Report`, and the one array of trained weights that
-goes with a reply. None has a field for free text, so a path, a DICOM tag or an exception has no way out.
+Nothing leaves a site but a `Greeting`, an `Enrolment`, a `Reply` or a `Report`, and the one array of changes to
+the weights that goes with a reply. None has a field for free text, so a path, a DICOM tag or an exception has no
+way out.
 """
 
 from enum import StrEnum
@@ -9,16 +10,22 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from fedct.federation.records import Fields, Record
+from fedct.federation.records import Fields, Record, Version
 
+PROTOCOL = 2  # both sides must speak the same
+
+GREET_PATH = "/v1/fedct/greet"
 ENROL_PATH = "/v1/fedct/enrol"
 REPORT_PATH = "/v1/fedct/report"
 KEY_HEADER = "fedct-key"
 SIGNATURE_HEADER = "fedct-signature"
+PROTOCOL_HEADER = "fedct-protocol"
+TIME_HEADER = "fedct-time"  # the coordinator's clock, in seconds since 1970
 
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Figure = Annotated[float, Field(ge=-1e9, le=1e9)]
 Hex = Annotated[str, Field(pattern=r"^[0-9a-f]{1,64}$")]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,63}$")]
 
 
 # From a site to the coordinator
@@ -43,22 +50,41 @@ class HeldOutScores(Fields):
 class Failure(StrEnum):
     """All that the coordinator learns of an error. The detail stays in the site's own log."""
 
+    DECLINED = "declined"  # the site's own settings forbid the task
     UNUSABLE_TASK = "unusable_task"
     OUT_OF_MEMORY = "out_of_memory"
     FAILED = "failed"
 
 
+class Greeting(Record):
+    """Opens each connection, and is all that `client join --check` sends."""
+
+    site: Name
+    token: Hex | None = None  # in place of a key that is not yet enrolled; it is not spent
+    methods: tuple[Name, ...] = Field(max_length=32)  # those in which the site takes part
+
+
 class Enrolment(Record):
     """Sent once, signed by the new key that the coordinator is to accept from then on."""
 
-    site: str = Field(max_length=63)  # as the invitation has it
+    site: Name  # as the invitation has it
     token: Hex
 
 
-class Reply(Record):
-    """The answer to a task. After training it comes with the stage's weights."""
+class Update(Fields):
+    """Describes the array that comes with it: the trained weights minus those that the task carried."""
 
-    training_slices: Count | None = None  # the site's share in the mean
+    study: Hex
+    round: Count
+    layout_sha256: Hex  # of the tensors' names and shapes
+    training_slices: Count | None  # the site's share in the mean, unless it withholds that
+
+
+class Reply(Record):
+    """The answer to a task."""
+
+    version: Version = 2
+    update: Update | None = None
     scores: HeldOutScores | None = None  # of the weights that the task carried
     failure: Failure | None = None
 
@@ -73,6 +99,13 @@ class Report(Record):
 # From the coordinator to a site
 
 
+class Welcome(Record):
+    """The answer to a greeting."""
+
+    authority: str  # its certificate, which may have been renewed
+    recipes: dict[str, dict[str, Any]]  # by method; first those that have yet to train, in their order
+
+
 class Training(Fields):
     stage: str
     first_step: Annotated[int, Field(ge=0)]  # in the stage's learning-rate schedule
@@ -83,6 +116,7 @@ class Training(Fields):
     seed: int
     round: Count  # of the whole study
     rounds: Count
+    update_bits: Literal[16, 32]
 
 
 class Delivery(Fields):
@@ -91,8 +125,9 @@ class Delivery(Fields):
 
 
 class Task(Record):
-    """Comes with the model's weights. It can name an installed method and a backbone, but no code or download."""
+    """Comes with the model's weights. The site's own settings decide whether it is done."""
 
+    version: Version = 2
     study: Hex
     recipe: dict[str, Any]
     score: bool
@@ -107,6 +142,7 @@ RefusalCode = Literal[
     "unknown_model",
     "malformed",
     "newer_version",
+    "older_version",
 ]
 
 

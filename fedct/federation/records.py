@@ -13,7 +13,7 @@ import pydantic
 from fedct.errors import FedctError, InputError
 from fedct.storage.atomic_write import write_file
 
-VERSION = 1
+Version = Annotated[int, pydantic.Field(ge=1)]
 
 
 class NewerVersionError(InputError):
@@ -27,9 +27,12 @@ class Fields(pydantic.BaseModel):
 
 
 class Record(Fields):
-    """A whole file, a line of a journal or a message."""
+    """A whole file, a line of a journal or a message.
 
-    version: Annotated[int, pydantic.Field(ge=1)] = VERSION
+    A format that changes raises its own `version`, and gives its new fields defaults that suit older records.
+    """
+
+    version: Version = 1
 
     def encode(self) -> bytes:
         return self.model_dump_json().encode()
@@ -37,14 +40,15 @@ class Record(Fields):
     @classmethod
     def decode(cls, content: bytes | str, source: object) -> Self:
         """Errors never quote the content, which may be a secret or a stranger's text."""
+        newest = cls.model_fields["version"].default
         try:
             values = json.loads(content)
-            if values["version"] > VERSION:
+            if values["version"] > newest:
                 raise NewerVersionError(
-                    f"{source} has a format newer than version {VERSION}, which this fedct reads. "
+                    f"{source} has a format newer than version {newest}, which this fedct reads. "
                     "Upgrade fedct."
                 )
-            return cls.model_validate(values)
+            return cls.model_validate(values).model_copy(update={"version": newest})
         except (ValueError, TypeError, KeyError, RecursionError):
             raise InputError(
                 f"{source} is damaged, or is not a fedct {cls.__name__.lower()}. Use an intact copy."
@@ -64,16 +68,22 @@ class Record(Fields):
         return [cls.decode(line, path) for line in lines]
 
     def append_to(self, path: Path) -> None:
+        """Add one whole line or, if the write fails, nothing."""
         with (
             locked(path),
-            open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file,
+            open(path, "a+b", 0, opener=lambda name, flags: os.open(name, flags, 0o600)) as file,
         ):
             file.seek(max(file.tell() - 1, 0))
             if file.read(1) not in (b"", b"\n"):
                 file.truncate(path.read_bytes().rfind(b"\n") + 1)
-            file.write(self.encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
+            end, line = file.seek(0, os.SEEK_END), self.encode() + b"\n"
+            try:
+                while line:
+                    line = line[file.write(line) :]
+                os.fsync(file.fileno())
+            except OSError:
+                file.truncate(end)
+                raise
 
 
 @contextmanager

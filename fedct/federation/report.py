@@ -7,12 +7,11 @@ from typing import Any
 
 from fedct.core.hardware import choose_device
 from fedct.errors import InputError
-from fedct.federation.envelope import Envelope
-from fedct.federation.fleet_connection import RefusedError, UnreachableError
+from fedct.federation.connection_faults import RefusedError, UnreachableError
 from fedct.federation.messages import HeldOutScores, Report
 from fedct.federation.records import locked
+from fedct.federation.site_policy import quality
 from fedct.federation.site_state import SiteSettings, SiteState
-from fedct.federation.site_worker import quality
 from fedct.federation.study import figures
 from fedct.progress import Progress, silent
 from fedct.storage.calibration_file import site_calibrations
@@ -33,8 +32,8 @@ def report_scores(
 ) -> dict[str, dict[str, Any]]:
     """Score each calibrated model on held-out patients and send the means. Returns them by method.
 
-    Each has a `status`: `sent`, `kept` until the coordinator can be reached, `withheld` by `min_patients`,
-    or `refused` by the coordinator.
+    Each has a `status`: `sent`, `kept` until the coordinator can be reached, `withheld` by the site's
+    settings, or `refused` by the coordinator.
     """
     state = SiteState(find_site(site, home))
     settings, preferences = state.settings(options=options)
@@ -89,12 +88,13 @@ def send_kept_reports(state: SiteState, settings: SiteSettings) -> dict[str, str
 
 
 def _send(state: SiteState, settings: SiteSettings, path: Path) -> str:
-    """The site's minimum is applied here, so it holds for a kept report even if it was raised since."""
+    """The site's policy is applied here, so it holds for a kept report even if it was tightened since."""
     report, status = Report.read(path), "withheld"
-    if settings.may_share(report.scores.patients, f"The calibrated scores of {path.stem}"):
-        fields, message = report.model_dump(mode="json"), Envelope(report.encode())
+    if reason := settings.withholds("calibrated_scores", report.scores.patients):
+        log.warning("The calibrated scores of %s stay at this site: %s", path.stem, reason)
+    else:
         try:
-            state.endpoint(settings).post(report, lambda: state.log_departure("report", fields, message))
+            state.endpoint(settings).post(report)
             status = "sent"
         except UnreachableError as error:
             log.warning("%s The next 'fedct client report' or 'join' sends these scores.", error)

@@ -9,7 +9,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import uvicorn
 
-from fedct.errors import InputError
+from fedct.errors import FedctError, InputError
 from fedct.federation.server_folder import ServerFolder
 from fedct.tracking import TRAINING_VIEW, open_store, run_page, store_uri
 
@@ -19,19 +19,37 @@ _ENTRANCE_HTML = """<script>
 localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoad_v1", "true");
 location.replace("/{page}");
 </script>"""
+_DATABASES = ("postgresql", "mysql", "mssql", "sqlite")
 _QUERIES = ("/search", "/search-datasets", "/graphql")  # reads that the page makes by POST
 
 
 def serve_results(
-    listener: socket.socket, on_ready: Callable[[str], object], *, home: Path | None = None
+    listener: socket.socket,
+    on_ready: Callable[[str], object],
+    database: str | None = None,
+    *,
+    home: Path | None = None,
 ) -> None:
-    """Serve from this process until it is interrupted. `on_ready` gets the address to open."""
-    store = ServerFolder.under(home).tracking_store
-    if not store.exists():
+    """Serve from this process until it is interrupted. `on_ready` gets the address to open.
+
+    `database` is the URI of a store to show in place of this machine's SQLite file.
+    """
+    own = ServerFolder.under(home).tracking_store
+    if database is None and not own.exists():
         raise InputError(
-            f"There are no results yet: {store} does not exist. Run 'fedct server start' here first."
+            f"There are no results yet: {own} does not exist. Run 'fedct server start' here first."
         )
-    client, experiment_id = open_store(store)
+    if database is not None and not database.startswith(_DATABASES):
+        raise InputError(
+            "The store must be a database's URI, such as postgresql+psycopg2://db.example.org/fedct."
+        )
+    try:
+        client, experiment_id = open_store(store := database or own)
+    except Exception as error:  # its text may hold the URI's password
+        raise FedctError(
+            f"Cannot open MLflow's store ({type(error).__name__}). Check its URI, and that its database runs and "
+            "its driver is installed."
+        ) from None
 
     def newest_study() -> str:
         for run in client.search_runs([experiment_id], "tags.`fedct.site` IS NULL", max_results=1):
@@ -41,7 +59,7 @@ def serve_results(
     # `mlflow server` hands these to a child process, which a kill would leave behind.
     os.environ.update(
         _MLFLOW_SERVER_FILE_STORE=store_uri(store),
-        _MLFLOW_SERVER_ARTIFACT_ROOT=store.with_name("artifacts").as_uri(),
+        _MLFLOW_SERVER_ARTIFACT_ROOT=own.with_name("artifacts").as_uri(),
         MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
         MLFLOW_ENABLE_AI_GATEWAY="false",
     )

@@ -103,21 +103,24 @@ class RosterFile:
         addresses = filter(None, [roster.address, *(member.address for member in roster.sites.values())])
         return frozenset({"localhost", "127.0.0.1", *(_public(text).host for text in addresses)})
 
-    def enrol(self, name: str, token: str, key: str) -> None:
-        """Spend an invitation on a key. It works only for the site that it was made out to."""
-        with self.edit() as roster:
-            member = roster.sites.get(name)
-            if member is None or member.token_sha256 != _digest(token):
+    def check_invitation(self, name: str, token: str, key: str) -> None:
+        """Refuse it unless this key may spend it, or has. It works only for the site that it was made out to."""
+        member = self.read().sites.get(name)
+        if member is None or member.token_sha256 != _digest(token):
+            raise Refusal("unknown_invitation")
+        if member.expires is None:
+            if member.key != key:  # the same key asks again if the first answer was lost on its way
                 raise Refusal("unknown_invitation")
-            if member.expires is None:
-                if member.key != key:
-                    raise Refusal("unknown_invitation")
-                return  # the first answer was lost on its way
-            if member.expires <= datetime.now(UTC):
-                raise Refusal("expired_invitation")
-            if self.site_with(key):
-                raise Refusal("key_in_use")
-            roster.sites[name] = member.model_copy(update={"key": key, "expires": None})
+        elif member.expires <= datetime.now(UTC):
+            raise Refusal("expired_invitation")
+        elif self.site_with(key) not in (None, name):
+            raise Refusal("key_in_use")
+
+    def enrol(self, name: str, token: str, key: str) -> None:
+        """Spend an invitation on a key."""
+        with self.edit() as roster:
+            self.check_invitation(name, token, key)
+            roster.sites[name] = roster.sites[name].model_copy(update={"key": key, "expires": None})
         log.info("%s has enrolled.", name)
 
 

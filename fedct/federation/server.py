@@ -12,12 +12,17 @@ from fedct.federation.certificates import Authority
 from fedct.federation.coordinator import Coordinator
 from fedct.federation.gateway import Gateway, listen
 from fedct.federation.history import History
+from fedct.federation.reception import Reception
 from fedct.federation.records import is_locked, locked
 from fedct.federation.roster import RosterFile
-from fedct.federation.server_folder import ServerFolder
-from fedct.federation.study_settings import choose_study
+from fedct.federation.server_folder import ServerFolder, StudyFolder
+from fedct.federation.spool import emptied
+from fedct.federation.study import Study
+from fedct.federation.study_settings import StudySettings, choose_study
 from fedct.federation.superlink import SuperLink
+from fedct.storage.atomic_write import remove_drafts, write_file
 from fedct.storage.home import private_folder
+from fedct.storage.model_file import stated_id
 from fedct.tracking import Tracker
 
 log = logging.getLogger(__name__)
@@ -44,17 +49,21 @@ def run_server(
     roster = RosterFile(server)
     address = Address.parse(settings.address or roster.read().address or DEFAULT_ADDRESS)
     bound = Address.parse(settings.listen) if settings.listen else address.listener()
-    with listen(bound) as listener, locked(private_folder(server.path), busy=busy):
+    with (
+        listen(bound) as listener,
+        locked(private_folder(server.path), busy=busy),
+        emptied(server.spool) as spool,
+    ):
         with roster.edit() as edited:
             edited.address = str(address)
-        private_folder(folder.path)
-        study.write(folder.definition)
+        _prepare(server, folder, study, settings)
         name = f"study {folder.path.name}"
         store = settings.tracking_uri or server.tracking_store
         with closing(Tracker(store, study.id, name, study.plan.flat())) as tracker:
-            link = SuperLink()
+            link, authority = SuperLink(spool), Authority(server.path)
             coordinator = Coordinator(server, folder, study, settings, link, History(folder.history, tracker))
-            with Gateway(link, roster, coordinator.take_report).serving(listener, Authority(server.path)):
+            reception = Reception(roster, coordinator, authority.certificate_pem)
+            with Gateway(link, roster, reception.answer, spool).serving(listener, authority):
                 log.info("Running %s: %s, %d rounds.", name, ", ".join(study.plan.methods), study.plan.rounds)
                 _announce(address, bound, roster)
                 coordinator.train()
@@ -64,6 +73,21 @@ def run_server(
                     log.info("Staying up for late joiners and reports. Press Ctrl+C to stop.")
                 coordinator.deliver(forever=not exit_when_done)
     return {method: folder.model(method) for method in study.plan.methods}
+
+
+def _prepare(server: ServerFolder, folder: StudyFolder, study: Study, settings: StudySettings) -> None:
+    """Store the study, and clear away what a kill left behind."""
+    server.path.chmod(0o700)  # a restore from a backup may have opened it
+    server.activity.unlink(missing_ok=True)
+    remove_drafts(private_folder(folder.path))
+    for name, method in study.plan.methods.items():
+        copy = folder.initial_model(name)
+        for path in settings.init:
+            if copy.exists() and stated_id(copy) == method.initial_model:
+                break
+            if path.exists() and stated_id(path) == method.initial_model:
+                write_file(copy, path.read_bytes(), replace=True)
+    study.write(folder.definition)
 
 
 def _announce(address: Address, bound: Address, roster: RosterFile) -> None:

@@ -25,6 +25,10 @@ class StudyFolder:
     def model(self, method: str) -> Path:
         return self.path / f"{method}.safetensors"
 
+    def initial_model(self, method: str) -> Path:
+        """The study's own copy of the model that it starts from."""
+        return self.path / "initial" / f"{method}.safetensors"
+
 
 @dataclass(frozen=True)
 class ServerFolder:
@@ -44,14 +48,22 @@ class ServerFolder:
         return self.path / "activity.json"
 
     @property
+    def spool(self) -> Path:
+        """Replies on their way into a round. Each start empties it."""
+        return self.path / "spool"
+
+    @property
     def tracking_store(self) -> Path:
         return self.path / "mlflow.db"
 
-    def current_study(self) -> StudyFolder | None:
+    def studies(self) -> list[StudyFolder]:
         """Studies are numbered, and only the last one runs."""
         folders = [path.parent for path in (self.path / "studies").glob("*/study.json")]
         numbered = [folder for folder in folders if folder.name.isdecimal()]
-        return StudyFolder(max(numbered, key=lambda folder: int(folder.name))) if numbered else None
+        return [StudyFolder(folder) for folder in sorted(numbered, key=lambda folder: int(folder.name))]
+
+    def current_study(self) -> StudyFolder | None:
+        return next(reversed(self.studies()), None)
 
     def next_study(self) -> StudyFolder:
         current = self.current_study()

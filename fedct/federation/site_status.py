@@ -1,11 +1,13 @@
 """What a site holds, and what has left it."""
 
 from collections import Counter
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from fedct.federation.records import is_locked
-from fedct.federation.site_state import Departure, SiteState
+from fedct.federation.site_policy import SitePolicy
+from fedct.federation.site_state import SiteState
 from fedct.storage.calibration_file import site_calibrations
 from fedct.storage.home import find_site
 from fedct.storage.model_file import load_model
@@ -16,14 +18,14 @@ def site_status(site: str | None = None, *, home: Path | None = None) -> dict[st
     state = SiteState(find_site(site, home))
     settings, _ = state.settings()
     models = {path.stem: {"path": str(path), "id": load_model(path).id} for path in state.folder.models()}
-    sent = Departure.read_journal(state.sent)
+    sent = state.sent.read()
     return {
         "site": state.folder.name,
         "running": is_locked(state.folder.path),
         "address": state.endpoint(settings).address if state.membership.exists() else None,
         "data": settings.data and str(settings.data),
         "dose_fraction": settings.dose_fraction,
-        "min_patients": settings.min_patients,
+        **{field.name: getattr(settings, field.name) for field in fields(SitePolicy)},
         "model": next((model["path"] for model in models.values()), None),
         "models": models,
         "calibrations": [
@@ -42,7 +44,7 @@ def site_status(site: str | None = None, *, home: Path | None = None) -> dict[st
             "messages": dict(Counter(departure.kind for departure in sent)),
             "with_scores": sum("scores" in departure.fields for departure in sent),
             "bytes": sum(departure.size_bytes for departure in sent),
-            "log": str(state.sent),
+            "log": str(state.sent.path),
         },
         "kept_reports": sorted(path.stem for path in state.outbox.glob("*.json")),
     }

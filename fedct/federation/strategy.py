@@ -1,17 +1,29 @@
-"""How the sites' weights become the next global weights."""
+"""How the sites' changes become the next global weights."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
-StrategyName = Literal["fedavg", "fedprox", "nesterov"]
+from fedct.federation.weights import unflatten
+
+StrategyName = Literal["fedavg", "fedprox", "nesterov", "median"]
 DEFAULT_STRATEGY: StrategyName = "fedavg"
 
-Weights = Mapping[str, Tensor]
+_BLOCK_VALUES = 1 << 20  # read at a time, from all sites together
+
+
+class Change(Protocol):
+    """A site's flat change to the weights, which may lie on disk."""
+
+    def __getitem__(self, span: slice, /) -> Tensor: ...
+
+
+Updates = Sequence[tuple[Change, float]]
+"""Each site's change and share, in a fixed order, so that the sum is repeatable."""
 
 
 @dataclass(frozen=True)
@@ -42,18 +54,22 @@ class FedAvg:
         """What the sites pass to `Trainer.run`."""
         return 0.0
 
-    def step(self, weights: Weights, updates: Sequence[tuple[Weights, float]]) -> dict[str, Tensor]:
-        """The next global weights, from the current ones and each site's (trained weights, share)."""
-        total = sum(share for _, share in updates)
-        result = {}
-        for name, current in weights.items():
-            current = current.detach()
-            # Summing changes, not weights, keeps float32's precision for the small part that moved.
-            change = torch.zeros_like(current)
-            for trained, share in updates:
-                change.add_(trained[name] - current, alpha=share / total)
-            result[name] = current + self._move(name, change)
-        return result
+    def step(self, weights: Mapping[str, Tensor], updates: Updates) -> dict[str, Tensor]:
+        """The next global weights. Its memory does not depend on the number of sites."""
+        combined = torch.empty(sum(value.numel() for value in weights.values()))
+        shares, block = [share for _, share in updates], max(_BLOCK_VALUES // len(updates), 1 << 14)
+        for start in range(0, len(combined), block):
+            span = slice(start, start + block)
+            combined[span] = self._combine(torch.stack([one[span].float() for one, _ in updates]), shares)
+        changes = unflatten(combined, weights)
+        return {name: value.detach() + self._move(name, changes[name]) for name, value in weights.items()}
+
+    def _combine(self, changes: Tensor, shares: Sequence[float]) -> Tensor:
+        """(sites, N) to (N,). Site by site, so that the result does not depend on the number of threads."""
+        mean, total = torch.zeros_like(changes[0]), sum(shares)
+        for change, share in zip(changes, shares, strict=True):
+            mean += change * (share / total)
+        return mean
 
     def _move(self, name: str, change: Tensor) -> Tensor:
         return change
@@ -76,5 +92,17 @@ class Nesterov(FedAvg):
         return self.settings.learning_rate * (change + momentum * velocity)
 
 
+class Median(FedAvg):
+    """Each weight's median change, with one vote a site (Yin et al., 2018).
+
+    While most sites are sound, every weight moves within the range of what they propose.
+    """
+
+    def _combine(self, changes: Tensor, shares: Sequence[float]) -> Tensor:
+        ordered = changes.sort(dim=0).values
+        return (ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2
+
+
 def build_strategy(settings: StrategySettings) -> FedAvg:
-    return {"fedavg": FedAvg, "fedprox": FedProx, "nesterov": Nesterov}[settings.name](settings)
+    kinds = {"fedavg": FedAvg, "fedprox": FedProx, "nesterov": Nesterov, "median": Median}
+    return kinds[settings.name](settings)

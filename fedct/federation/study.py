@@ -7,12 +7,13 @@ from typing import Any, Literal
 from pydantic import Field
 
 from fedct.federation.messages import HeldOutScores, Hex
-from fedct.federation.records import Fields, Record
+from fedct.federation.records import Fields, Record, Version
 
 
 class MethodPlan(Fields):
     recipe: dict[str, Any]
     stages: tuple[tuple[str, int], ...]  # in order, each with its rounds
+    initial_model: Hex | None = None  # the id of the model to start from
 
     @property
     def rounds(self) -> int:
@@ -43,11 +44,13 @@ class Plan(Fields):
         values = {"methods": list(self.methods), "strategy": self.strategy, "seed": self.seed}
         for name, method in self.methods.items():
             recipe = {key: value for key, value in method.recipe.items() if key != "method"}
-            values[name] = {"rounds": method.rounds, **recipe}
+            initial = {"initial_model": method.initial_model} if method.initial_model else {}
+            values[name] = {"rounds": method.rounds, **initial, **recipe}
         return dict(_dotted(values))
 
 
 class Study(Record):
+    version: Version = 2
     id: Hex
     plan: Plan
     given: dict[str, Any]  # the settings as the user gave them, for the next start
@@ -56,6 +59,7 @@ class Study(Record):
 class Event(Record):
     """A line of the history: a finished round, a delivered model or a site's report."""
 
+    version: Version = 2
     kind: Literal["round", "final", "calibrated"]
     time_s: float
     method: str
@@ -64,13 +68,20 @@ class Event(Record):
     sites: tuple[str, ...]  # who took part; scores that they withheld are missing above
     faults: dict[str, str] = Field(default_factory=dict)  # who was asked and did not take part, and why
     duration_s: float = 0
+    capped: tuple[str, ...] = ()  # who claimed more slices than were counted
+    usual_size: float | None = None  # of an update, against which the next round's are judged
 
 
 class Activity(Record):
     """What a running server tells `server status`."""
 
+    version: Version = 2
     training: bool
     online: tuple[str, ...]
+    # The rest is about the open round.
+    awaited: tuple[str, ...] = ()
+    faults: dict[str, str] = Field(default_factory=dict)
+    deadline_s: float | None = None  # since 1970
 
 
 def figures(scores: HeldOutScores) -> dict[str, float]:

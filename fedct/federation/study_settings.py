@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from fedct.config import DEFAULT_PRESET, build_method, load_recipe, parse_settings, read_settings
 from fedct.core.limits import require_within
@@ -15,10 +15,11 @@ from fedct.federation.address import Address
 from fedct.federation.server_folder import ServerFolder, StudyFolder
 from fedct.federation.strategy import StrategySettings
 from fedct.federation.study import Event, MethodPlan, Plan, Study
+from fedct.storage.model_file import Model, load_model
 
 log = logging.getLogger(__name__)
 
-_PLAN_KEYS = {"methods", "preset", "rounds", "recipes", "strategy", "seed"}
+_PLAN_KEYS = {"methods", "preset", "rounds", "recipes", "strategy", "seed", "init"}
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,15 @@ class StudySettings:
     recipes: dict[str, dict[str, Any]] = field(default_factory=dict)
     strategy: StrategySettings = field(default_factory=StrategySettings)
     seed: int = 0
+    init: tuple[Path, ...] = ()  # models to start from
     # The rest may change between two starts.
     min_sites: int | None = None
     gather_s: float = 60
     round_deadline_s: float = 3600
     score_every: int = 1
+    update_bits: Literal[16, 32] = 16
+    max_norm_ratio: float = 4
+    max_share_ratio: float = 5
     address: str | None = None
     listen: str | None = None
     tracking_uri: str | None = None
@@ -50,16 +55,27 @@ class StudySettings:
         require_within(1, 1000, min_sites=self.min_sites)
         require_within(0, 30 * 86400, gather_s=self.gather_s)
         require_within(1, 30 * 86400, round_deadline_s=self.round_deadline_s)
+        require_within(1, 1e9, max_norm_ratio=self.max_norm_ratio, max_share_ratio=self.max_share_ratio)
         for address in (self.address, self.listen):
             if address is not None:
                 Address.parse(address)
         if self.tracking_uri is not None and "://" not in self.tracking_uri:
             raise ValueError("tracking_uri must be a URI, such as https://mlflow.example.org")
 
-    def plan(self, source: str) -> Plan:
+    def plan(self, source: str, initial: Mapping[str, Model] = {}) -> Plan:
+        """`initial` holds the models of `init`, by method."""
+        if strays := initial.keys() - set(self.methods):
+            raise InputError(f"{source}: init names a {min(strays)} model. Add that method, or leave it out.")
         methods = {}
         for name in self.methods:
-            recipe = load_recipe(name, self.preset, self.recipes.get(name), f"{source}: recipes.{name}")
+            changes, start = self.recipes.get(name, {}), initial.get(name)
+            if start and changes.get("model"):
+                raise InputError(
+                    f"{source}: init fixes the model's settings. Leave recipes.{name}.model out."
+                )
+            if start:
+                changes = changes | {"model": asdict(start.method.settings)}
+            recipe = load_recipe(name, self.preset, changes, f"{source}: recipes.{name}")
             round_steps = recipe.training.round_steps
             rounds = self.rounds or max(1, recipe.training.steps // round_steps)
             try:
@@ -67,7 +83,9 @@ class StudySettings:
             except ValueError as error:
                 raise InputError(f"{source}: {error}. Lower rounds or round_steps.") from None
             stages = recipe.training.divided(rounds, build_method(name, recipe.model).stages())
-            methods[name] = MethodPlan(recipe=asdict(recipe), stages=tuple(stages.items()))
+            methods[name] = MethodPlan(
+                recipe=asdict(recipe), stages=tuple(stages.items()), initial_model=start.id if start else None
+            )
         return Plan(methods=methods, strategy=asdict(self.strategy), seed=self.seed)
 
 
@@ -78,23 +96,29 @@ def choose_study(
 
     Options are laid over the file or, without a file, over the settings of the last start.
     """
-    current = None if new else folder.current_study()
+    current = folder.current_study()
     stored = Study.read(current.definition) if current else None
-    remembered = stored.given if stored else {}
-    given = {**(read_settings(config) if config else remembered), **options}
-    if isinstance(given.get("methods"), str):
-        given["methods"] = [given["methods"]]
-    if isinstance(given.get("strategy"), str):
-        given["strategy"] = {"name": given["strategy"]}
+    given = stored.given if stored and not (new or config) else {}
+    given = given | (_spelt_out(read_settings(config), config.parent) if config else {})
+    given |= _spelt_out(options, Path())
     source = str(config or "The study's settings")
     settings = parse_settings(StudySettings, given, source)
-    if current and stored and not config and not _PLAN_KEYS & options.keys():
+    if current and stored and not (new or config or _PLAN_KEYS & options.keys()):
         return current, stored.model_copy(update={"given": given}), settings
-    study = Study(id=secrets.token_hex(8), plan=settings.plan(source), given=given)
+    if initial := _initial_models(settings.init):
+        preset = next(iter(initial.values())).provenance.get("preset", DEFAULT_PRESET)
+        given = {"methods": list(initial), "preset": preset} | given
+        settings = parse_settings(StudySettings, given, source)
+    study = Study(id=secrets.token_hex(8), plan=settings.plan(source, initial), given=given)
     if not (current and stored):
         return folder.next_study(), study, settings
     before, after = stored.plan.flat(), study.plan.flat()
     changed = next((key for key in before | after if before.get(key) != after.get(key)), None)
+    if new:
+        finished = all(current.model(name).exists() for name in stored.plan.methods)
+        if changed or finished or len(folder.studies()) == 1:
+            return folder.next_study(), study, settings
+        log.info("This command began an unfinished study, which goes on. To begin afresh, change its seed.")
     if changed is None:
         return current, study.model_copy(update={"id": stored.id}), settings
     if not (current.checkpoint.exists() or Event.read_journal(current.history)):
@@ -105,3 +129,23 @@ def choose_study(
         f"{after.get(changed)}. Run 'fedct server start' alone to go on with it, or add --new to begin "
         "another study. Its files are kept either way."
     )
+
+
+def _spelt_out(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    """Settings without their short forms, and with paths that no longer depend on `base`."""
+    given = dict(values)
+    if isinstance(given.get("strategy"), str):
+        given["strategy"] = {"name": given["strategy"]}
+    for name in ("methods", "init"):
+        if isinstance(given.get(name), str | Path):
+            given[name] = [given[name]]
+    if isinstance(given.get("init"), list | tuple):
+        given["init"] = [str((base / Path(str(path)).expanduser()).absolute()) for path in given["init"]]
+    return given
+
+
+def _initial_models(paths: tuple[Path, ...]) -> dict[str, Model]:
+    models = {model.method.name: model for model in map(load_model, paths)}
+    if len(models) < len(paths):
+        raise InputError("init names two models of one method. Keep one for each method.")
+    return models

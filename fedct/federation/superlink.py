@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import cast
 
 from fastapi import Depends, FastAPI, HTTPException, Request
@@ -37,6 +38,7 @@ from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware
 
 from fedct.federation.envelope import Envelope, join, object_ids, object_limit, split
+from fedct.federation.spool import SpoolingStore
 
 FLEET_KEY_HEADER = FLEET_HTTP_PUBLIC_KEY_HEADER
 
@@ -67,9 +69,11 @@ class Ticket:
 class SuperLink:
     """The coordinator's thread sends tasks and collects replies; the gateway's thread serves `app`."""
 
-    def __init__(self) -> None:
+    def __init__(self, spool: Path) -> None:
         logging.getLogger("flwr").disabled = True  # it logs every request, with text that callers chose
-        factory = LinkStateFactory(FLWR_IN_MEMORY_DB_NAME, NoOpFederationManager(), ObjectStoreFactory())
+        stores = ObjectStoreFactory()
+        self._store = stores.store_instance = SpoolingStore(spool)
+        factory = LinkStateFactory(FLWR_IN_MEMORY_DB_NAME, NoOpFederationManager(), stores)
         self._state = cast(InMemoryLinkState, factory.state())
         self._run_id = self._start_run()
         self._sessions: dict[int, Session] = {}
@@ -107,11 +111,11 @@ class SuperLink:
         content = task.content()
         messages = {session: make_message(self._metadata(session), content) for session in sessions}
         trees, objects = split(*messages.values())
-        limit = object_limit(0 if task.values is None else task.values.size)
-        store, tickets = self._state.object_store, []
+        limit = object_limit(0 if task.values is None else len(task.values))
+        tickets = []
         for (session, message), tree in zip(messages.items(), trees, strict=True):
-            for object_id in store.preregister(self._run_id, tree):
-                store.put(object_id, objects[object_id].deflate())
+            for object_id in self._store.preregister(self._run_id, tree):
+                self._store.hold(object_id, objects[object_id].deflate())
             tickets.append(ticket := Ticket(session, tree.object_id, limit))
             self._tickets[ticket.message_id] = ticket
             with self._state.lock:
@@ -122,18 +126,16 @@ class SuperLink:
 
     def reply(self, ticket: Ticket) -> Envelope | None:
         """The reply, once all of it has arrived. Never waits. A malformed reply raises ValueError."""
-        if (tree := ticket.reply) is None:
+        if (tree := ticket.reply) is None or not self._store.has_all(object_ids(tree)):
             return None
-        store = self._state.object_store
-        contents = {object_id: store.get(object_id) or b"" for object_id in object_ids(tree)}
-        return join(tree, contents.__getitem__, ticket.max_objects) if all(contents.values()) else None
+        return join(tree, lambda object_id: self._store.get(object_id) or b"", ticket.max_objects)
 
     def close(self, ticket: Ticket) -> None:
         """Free a task and its reply. A reply that comes later is turned away."""
         del self._tickets[ticket.message_id]
         self._state.delete_messages({ticket.message_id})
         for object_id in [ticket.message_id, *(object_ids(ticket.reply) if ticket.reply else ())]:
-            self._state.object_store.delete(object_id)  # spares whatever another message still uses
+            self._store.delete(object_id)  # spares whatever another message still uses
         if not self._tickets:
             self._state.delete_sessions_in_run(self._run_id)  # uploads that were never finished
 

@@ -1,30 +1,38 @@
-"""Named tensors as one flat array. Both sides know the model, so no layout needs to travel."""
+"""Named tensors as one flat array. Both sides know the model, so only a digest of the layout travels."""
 
 import hashlib
+import json
 from collections.abc import Collection, Mapping
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from fedct.core.methods.method import Method, Stage
 
 
-def flatten(tensors: Mapping[str, Tensor]) -> NDArray[np.float32]:
-    return torch.cat([tensors[name].detach().reshape(-1).float() for name in sorted(tensors)]).cpu().numpy()
+def flatten(tensors: Mapping[str, Tensor]) -> Tensor:
+    return torch.cat([tensors[name].detach().reshape(-1).float() for name in sorted(tensors)]).cpu()
 
 
-def unflatten(values: NDArray[np.float32] | None, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The inverse of `flatten`. Raises ValueError unless the values are as many as expected, and finite."""
+def unflatten(values: Tensor | None, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Views that undo `flatten`. Raises ValueError unless the values are as many as expected, and finite."""
     names = sorted(like)
     sizes = [like[name].numel() for name in names]
-    if values is None or values.size != sum(sizes):
-        raise ValueError(f"{0 if values is None else values.size} weights, expected {sum(sizes)}")
-    if not np.isfinite(values).all():
+    if values is None or len(values) != sum(sizes):
+        raise ValueError(f"{0 if values is None else len(values)} weights, expected {sum(sizes)}")
+    if not all(bound.isfinite() for bound in values.aminmax()):  # a NaN shows in both
         raise ValueError("weights that are not finite")
-    parts = torch.tensor(values).split(sizes)
-    return {name: part.view(like[name].shape) for name, part in zip(names, parts, strict=True)}
+    return {name: part.view(like[name].shape) for name, part in zip(names, values.split(sizes), strict=True)}
+
+
+def raw_bytes(values: Tensor) -> memoryview:
+    return values.view(torch.uint8).numpy().data
+
+
+def layout_digest(tensors: Mapping[str, Tensor]) -> str:
+    """Two flat arrays mean the same only if their tensors' names and shapes agree."""
+    layout = [(name, *tensors[name].shape) for name in sorted(tensors)]
+    return hashlib.sha256(json.dumps(layout).encode()).hexdigest()
 
 
 def carried_state(method: Method, stages: Collection[str] | None) -> dict[str, Tensor]:
@@ -41,5 +49,5 @@ def base_digest(method: Method, stage: Stage) -> str:
     """Updates add up only if every site froze the same weights."""
     state, trained, digest = method.learned_state(), stage.parameters(), hashlib.sha256()
     for name in sorted(state.keys() - trained.keys()):
-        digest.update(flatten({name: state[name]}).data)
+        digest.update(raw_bytes(flatten({name: state[name]})))
     return digest.hexdigest()

@@ -1,13 +1,20 @@
 """Writes that finish or leave no trace."""
 
+import errno
+import logging
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from fedct.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_SPACE_RETRY_S = 1
 
 
 def require_unused(path: Path, *, folder: bool = False) -> None:
@@ -37,6 +44,38 @@ def write_file(path: Path, content: bytes, *, replace: bool = False) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+    if replace and os.name == "posix":  # so that a power cut cannot bring the older state back
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def when_space_allows(write: Callable[[], object], path: Path) -> None:
+    """Repeat a write to `path` until the disk has room for it. A write that fails must leave no trace."""
+    warned = False
+    while True:
+        try:
+            write()
+            return
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+        if not warned:
+            log.warning("The disk is too full for %s. Free some space, and the work goes on by itself.", path)
+            warned = True
+        time.sleep(_SPACE_RETRY_S)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Delete the files that a killed process left half written. Nobody else may be writing in `folder`."""
+    for draft in folder.glob(".fedct-*.partial"):
+        draft.unlink()
 
 
 @contextmanager

@@ -6,7 +6,8 @@ import pytest
 
 from fedct.tracking import open_store
 from fedct.workflows.phantoms import write_phantom_site
-from tests.federation.machines import Machine
+from tests.federation.machines import Machine, free_address, wait_for
+from tests.federation.scripted_study import ScriptedStudy
 
 
 @pytest.fixture(scope="session")
@@ -43,7 +44,25 @@ def with_empty_store(tmp_path_factory):
     return give
 
 
+@pytest.fixture(scope="module")
+def waiting_server(tmp_path_factory, with_empty_store):
+    """A real server that never gets its quorum."""
+    with Machine(tmp_path_factory.mktemp("waiting") / "server") as server:
+        with_empty_store(server.home)
+        words = ("--preset", "tiny", "--method", "corediff", "--min-sites", 99, "--address", free_address())
+        process = server.start("server", "start", *words)
+        wait_for(lambda: "Listening" in server.log or process.poll())
+        yield server
+
+
 @pytest.fixture
 def machine(tmp_path):
     with ExitStack() as stack:
-        yield lambda name: stack.enter_context(Machine(tmp_path / name))
+        yield lambda name, **setup: stack.enter_context(Machine(tmp_path / name, **setup))
+
+
+@pytest.fixture
+def scripted(home, with_empty_store):
+    with_empty_store(home)
+    with ScriptedStudy(home) as study:
+        yield study

@@ -1,4 +1,4 @@
-"""Stand-ins for the computers of a study, all on loopback."""
+"""Stand-ins for the computers of a study, on loopback unless a test gives them a network."""
 
 import json
 import os
@@ -10,10 +10,12 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from fedct.config import build_method
 from fedct.federation.certificates import new_key
 from fedct.federation.envelope import Envelope
 from fedct.federation.fleet_connection import Endpoint, persist
-from fedct.federation.messages import Enrolment, Reply, Task, Training
+from fedct.federation.messages import Enrolment, Reply, Task, Training, Update
+from fedct.federation.weights import layout_digest
 
 PATIENCE_S = 180  # ends a test that hangs; it asserts nothing about speed
 
@@ -27,7 +29,7 @@ def wait_for(condition):
     give_up_s = time.monotonic() + PATIENCE_S
     while not (result := condition()):
         assert time.monotonic() < give_up_s, "it never happened"
-        time.sleep(0.05)
+        time.sleep(0.02)
     return result
 
 
@@ -38,23 +40,32 @@ def content_of(folder):
 class Machine(ExitStack):
     """Runs real fedct processes with a home of their own, and kills them when it is closed."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, wrapper=(), hosts=(), environment=None):
+        """`wrapper` goes before each command. `hosts` are the addresses beyond loopback that it may use."""
         super().__init__()
+        self._wrapper, self._environment = (
+            wrapper,
+            {"FEDCT_TEST_HOSTS": " ".join(hosts), **(environment or {})},
+        )
         folder.mkdir(parents=True)
         self.folder, self.home = folder, folder / "home"
         self._log, self._network = folder / "log.txt", folder / "network.jsonl"
         self._network.touch()
 
     def start(self, *words):
-        environment = os.environ | {
-            "FEDCT_HOME": str(self.home),
-            "FEDCT_TEST_NETWORK_LOG": str(self._network),
-            "PYTHONPATH": str(Path(__file__).with_name("audit")),
-            "OMP_NUM_THREADS": "1",
-        }
+        environment = (
+            os.environ
+            | self._environment
+            | {
+                "FEDCT_HOME": str(self.home),
+                "FEDCT_TEST_NETWORK_LOG": str(self._network),
+                "PYTHONPATH": str(Path(__file__).with_name("audit")),
+                "OMP_NUM_THREADS": "1",
+            }
+        )
         with self._log.open("a") as log:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "fedct", *map(str, words)],
+                [*self._wrapper, sys.executable, "-P", "-m", "fedct", *map(str, words)],
                 cwd=self.folder,
                 env=environment,
                 stdin=subprocess.DEVNULL,
@@ -99,16 +110,25 @@ class ScriptedSite:
             self._connection = persist(lambda: stack.enter_context(self.endpoint.connect()))
             yield self
 
-    def answer(self, change=lambda values: values, slices=1):
-        """Answer the next task with changed weights, and return the task with the weights that it brought."""
+    def answer(self, change=lambda values: 0 * values, slices=1, **claims):
+        """Answer the next task with a change, and return the task with the weights that it brought."""
         seen = []
 
         def handle(envelope):
             task = Task.decode(envelope.record, "the task")
             seen.append((task, envelope.values))
-            if isinstance(task.work, Training):
-                return Envelope(Reply(training_slices=slices).encode(), change(envelope.values))
-            return Envelope(Reply().encode())
+            if not isinstance(task.work, Training):
+                return Envelope(Reply().encode())
+            layout = layout_digest(build_method(task.recipe["method"], task.recipe["model"]).learned_state())
+            fields = {"study": task.study, "round": task.work.round, "layout_sha256": layout} | claims
+            return Envelope(
+                Reply(update=Update(training_slices=slices, **fields)).encode(), change(envelope.values)
+            )
 
         wait_for(lambda: self._connection.answer_next(handle) or seen)
         return seen[0]
+
+
+def by(step):
+    """A change that moves every weight alike."""
+    return lambda values: 0 * values + step

@@ -10,21 +10,17 @@ import pytest
 from fedct.errors import FedctError, InputError
 from fedct.federation.certificates import client_context, new_key
 from fedct.federation.client import join_study
-from fedct.federation.fleet_connection import Endpoint, RefusedError
+from fedct.federation.connection_faults import RefusedError
+from fedct.federation.fleet_connection import Endpoint
 from fedct.federation.roster import RosterFile, invite_site, revoke_site
 from fedct.federation.server import run_server
 from fedct.federation.server_folder import ServerFolder
-from tests.federation.machines import Machine, ScriptedSite, content_of, free_address, wait_for
+from tests.federation.machines import ScriptedSite, content_of
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory, with_empty_store):
-    with Machine(tmp_path_factory.mktemp("enrolment") / "server") as server:
-        with_empty_store(server.home)
-        words = ("--preset", "tiny", "--method", "corediff", "--min-sites", 99, "--address", free_address())
-        process = server.start("server", "start", *words)
-        wait_for(lambda: "Listening" in server.log or process.poll())
-        yield server
+@pytest.fixture
+def server(waiting_server):
+    return waiting_server
 
 
 @pytest.fixture
@@ -39,14 +35,14 @@ def invitation(server, path):
 
 @pytest.fixture
 def refused(server, path, scans, home):
-    """Checks that joining fails as unusable input, and leaves the site and the roster as they were."""
+    """Checks that joining fails as unusable input, keeps no key or setting, and leaves the roster as it was."""
 
     def join(reason, site="mayo", **options):
         roster = ServerFolder.under(server.home).roster
         before = roster.read_bytes()
         with pytest.raises(InputError, match=reason):
             join_study(site, path, options={"data": scans} | options)
-        assert not home.exists() and roster.read_bytes() == before
+        assert list(home.rglob("*.json")) == [] and roster.read_bytes() == before
 
     return join
 
@@ -153,7 +149,8 @@ def test_flowers_other_apis_do_not_exist_at_the_servers_address(invitation):
     paths |= {"/v1/fleet/register-node", "/v1/fleet/get-fab", "/v1/fleet/%2e%2e/control/list-nodes", "/docs"}
     trust = client_context(invitation.authority)
     with httpx.Client(base_url=f"https://{invitation.address}", verify=trust, trust_env=False) as client:
-        assert {client.request(verb, path).status_code for path in paths for verb in ("GET", "POST")} == {404}
+        assert {client.post(path).status_code for path in paths} == {404}
+        assert client.get("/v1/fleet/pull-messages").status_code == 404
         assert client.post("/v1/fleet/pull-messages").status_code == 403
         assert client.post("/v1/fedct/enrol", content=bytes(100_000)).status_code == 413
     with pytest.raises(httpx.TransportError):

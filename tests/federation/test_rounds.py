@@ -1,135 +1,227 @@
 """The round loop over the real wire, with sites whose answers are known."""
 
+import os
+import shutil
+import subprocess
 import sys
-import threading
-from contextlib import ExitStack
 from pathlib import Path
 
-import numpy as np
 import pytest
+import torch
+from click.testing import CliRunner
 
-from fedct.federation.fleet_connection import RefusedError
-from fedct.federation.messages import Delivery
-from fedct.federation.roster import invite_site, revoke_site
-from fedct.federation.server import run_server
-from fedct.federation.server_status import server_status
-from fedct.federation.study import Event
-from fedct.federation.weights import flatten
+from fedct.cli.server import status as status_command
+from fedct.federation.connection_faults import RefusedError, UnreachableError
+from fedct.federation.roster import revoke_site
 from fedct.storage.model_file import load_model
-from tests.federation.machines import PATIENCE_S, ScriptedSite, free_address, wait_for
+from tests.federation.machines import by, free_address, wait_for
+from tests.federation.scripted_study import ScriptedStudy
+
+STEP = 2**-7  # about what honest training moves a weight by in a round of `tiny`
 
 
-class Study(ExitStack):
-    def __init__(self, home):
-        super().__init__()
-        self._home, self._address = home, free_address()
-
-    def start(self, **settings):
-        plain = {"methods": ["corediff"], "preset": "tiny", "strategy": "fedavg", "gather_s": 0}
-        recipes = {"corediff": {"training": {"average_steps": 0}}}
-        options = plain | {"recipes": recipes, "address": self._address} | settings
-        arguments = {"options": options, "exit_when_done": True, "home": self._home}
-        self._server = threading.Thread(target=run_server, kwargs=arguments, daemon=True)
-        self._server.start()
-
-    def join(self, name, address=None):
-        invitation = invite_site(name, self._home / name, address=address or self._address, home=self._home)
-        site = self.enter_context(ScriptedSite(invitation).online())
-        wait_for(lambda: server_status(home=self._home)["sites"][name]["state"] == "online")
-        return site
-
-    def end(self, *sites):
-        """Let these sites take the final model. Returns its weights, and the rounds."""
-        delivered = [site.answer() for site in sites]
-        self._server.join(PATIENCE_S)
-        status = server_status(home=self._home)
-        final = flatten(load_model(Path(status["model"])).method.learned_state())
-        for task, values in delivered:
-            assert isinstance(task.work, Delivery) and np.array_equal(values, final)
-        events = Event.read_journal(Path(status["study"]) / "history.jsonl")
-        return final, [event for event in events if event.kind == "round"]
+def assert_moved(final, first, steps):
+    torch.testing.assert_close(final - first, torch.full_like(first, steps * STEP), atol=1e-6, rtol=0)
 
 
-@pytest.fixture
-def study(home, with_empty_store):
-    with_empty_store(home)
-    with Study(home) as study:
-        yield study
+def gathered(study, *names, **settings):
+    """A study with one more round, which begins with all these sites and needs only one of them."""
+    study.start(**{"rounds": 2, "min_sites": 1} | settings)
+    sites = [study.join(names[0])]
+    _, first = sites[0].answer(lambda values: sites.extend(map(study.join, names[1:])) or 0 * values)
+    return first, sites
 
 
 @pytest.mark.parametrize(
     ("strategy", "pull", "moved"),
     [
-        ({"name": "fedavg"}, 0, 4),  # twice (4 * 3 - 4 * 1) / 4
-        ({"name": "fedprox", "proximal_weight": 0.25}, 0.25, 4),
-        ({"name": "nesterov", "learning_rate": 1, "momentum": 0.5}, 0, 6.5),  # (2 + 1) + (2 + 1.5)
+        ({"name": "fedavg"}, 0, 1),  # twice (3 - 1) / 4
+        ({"name": "fedprox", "proximal_weight": 0.25}, 0.25, 1),
+        ({"name": "nesterov", "learning_rate": 1, "momentum": 0.5}, 0, 1.625),  # (1/2 + 1/4) + (1/2 + 3/8)
     ],
 )
-def test_the_model_moves_by_the_strategys_mean_weighted_by_slices(study, strategy, pull, moved):
-    study.start(rounds=2, min_sites=2, strategy=strategy)
-    large, small = study.join("large"), study.join("small")
+def test_the_model_moves_by_the_strategys_mean_weighted_by_slices(scripted, strategy, pull, moved):
+    scripted.start(rounds=2, min_sites=2, strategy=strategy)
+    large, small = scripted.join("large"), scripted.join("small")
     tasks = []
     for _ in range(2):
-        tasks.append(large.answer(lambda values: values + 4, slices=300))
-        small.answer(lambda values: values - 4, slices=100)
-    final, _ = study.end(large, small)
-    np.testing.assert_allclose(final - tasks[0][1], moved, atol=1e-5)
+        tasks.append(large.answer(lambda values: by(STEP)(values).bfloat16(), slices=300))
+        small.answer(by(-STEP), slices=100)
+    final, _ = scripted.end(large, small)
+    assert_moved(final, tasks[0][1], moved)
     assert {task.work.proximal_weight for task, _ in tasks} == {pull}
 
 
-def test_a_late_site_takes_part_from_the_next_round(study):
-    study.start(rounds=2, min_sites=1)
-    early, late = study.join("early"), []
-    early.answer(lambda values: late.append(study.join("late")) or values)
-    assert [site.answer()[0].work.round for site in (early, *late)] == [2, 2]
-    _, rounds = study.end(early, *late)
+def test_a_late_site_takes_part_from_the_next_round(scripted):
+    _, sites = gathered(scripted, "early", "late")
+    assert [site.answer()[0].work.round for site in sites] == [2, 2]
+    _, rounds = scripted.end(*sites)
     assert [event.sites for event in rounds] == [("early",), ("early", "late")]
 
 
-@pytest.mark.parametrize(
-    ("spoil", "fault"),
-    [(lambda values: values * np.nan, "not finite"), (lambda values: values[1:], "expected")],
-)
-def test_a_spoilt_update_stays_out_of_the_model(study, spoil, fault):
-    study.start(rounds=2, min_sites=1)
-    good, bad = study.join("good"), []
-    _, first = good.answer(lambda values: bad.append(study.join("bad")) or values)
-    bad[0].answer(spoil)
-    good.answer(lambda values: values + 1)
-    final, rounds = study.end(good, *bad)
-    np.testing.assert_allclose(final - first, 1, atol=1e-5)
-    assert rounds[1].sites == ("good",) and fault in rounds[1].faults["bad"]
+def test_spoilt_updates_stay_out_of_the_model_and_are_named_in_the_status(scripted):
+    def one_huge(values):
+        return (0 * values).index_fill(0, torch.tensor([0]), 100)
+
+    spoilt = {
+        "nan": ({"change": by(torch.nan)}, "weights that are not finite"),
+        "infinite": ({"change": by(-torch.inf)}, "weights that are not finite"),
+        "short": ({"change": lambda values: 0 * values[1:]}, "weights, expected"),
+        "reshaped": ({"layout_sha256": "0" * 64}, "other names or shapes"),
+        "huge": ({"change": by(1e30)}, "times what training can give"),
+        "spike": ({"change": one_huge}, "times what training can give"),
+        "outlier": ({"change": by(20 * STEP)}, "times the usual"),
+        "old": ({"round": 1}, "for round 1, expected round 2"),
+        "stray": ({"study": "abc"}, "for another study"),
+        "boastful": ({"slices": 10**9}, "more than a site can hold"),
+    }
+    first, (good, also_good, *bad) = gathered(scripted, "good", "also-good", *spoilt)
+    for site, (answer, _) in zip(bad, spoilt.values(), strict=True):
+        site.answer(**answer)
+    good.answer(by(STEP))
+    wait_for(
+        lambda: (
+            [name for name, site in scripted.status()["sites"].items() if site["awaited"]] == ["also-good"]
+        )
+    )
+    waiting, text = scripted.status(), CliRunner().invoke(status_command).output
+    assert "not finite" in waiting["sites"]["nan"]["fault"] and 3000 < waiting["deadline_in_s"] <= 3600
+    assert waiting["remaining_s"] > 0 and " s left" in text and "The open round awaits also-good" in text
+    also_good.answer(by(STEP))
+    final, rounds = scripted.end(good, also_good, *bad)
+    assert_moved(final, first, 1)
+    sites, text = scripted.status()["sites"], CliRunner().invoke(status_command).output
+    assert rounds[1].sites == ("also-good", "good") and sites["good"]["faults"] == []
+    for name, (_, reason) in spoilt.items():
+        assert reason in sites[name]["fault"] and f"Round 2: {name} {sites[name]['fault']}" in text
+    assert not (scripted.home / "server/spool").exists()
 
 
-def test_a_round_goes_on_without_a_site_that_misses_the_deadline(study):
-    study.start(rounds=2, min_sites=1, round_deadline_s=3)
-    quick = study.join("quick")
-    quick.answer(lambda values: study.join("slow") and values)
+def test_of_two_sites_the_last_round_tells_which_has_the_wrong_norm(scripted):
+    scripted.start(rounds=3, min_sites=1)
+    good, bad = scripted.join("good"), []
+    _, first = good.answer(lambda values: bad.append(scripted.join("bad")) or by(STEP)(values))
+    for step in (0, 20 * STEP):  # standing still cannot make the sound site look like the outlier
+        good.answer(by(STEP))
+        bad[0].answer(by(step))
+    final, rounds = scripted.end(good, *bad)
+    assert [event.sites for event in rounds[1:]] == [("bad", "good"), ("good",)]
+    assert_moved(final, first, 2.5)
+
+
+@pytest.mark.parametrize(("strategy", "moved"), [("fedavg", (2 - 5 * 3) / 7), ("median", 1)])
+def test_a_claimed_weight_is_capped_and_the_median_outvotes_a_plausible_lie(scripted, strategy, moved):
+    first, sites = gathered(scripted, "sound", "shy", "liar", strategy=strategy)
+    for site, step, slices in zip(sites, (STEP, STEP, -3 * STEP), (10, None, 10**6), strict=True):
+        site.answer(by(step), slices)
+    assert_moved(scripted.end(*sites)[0], first, moved)
+    assert [name for name, site in scripted.status()["sites"].items() if site["capped"]] == ["liar"]
+
+
+def test_a_round_goes_on_without_a_site_that_misses_the_deadline(scripted):
+    _, (quick, _) = gathered(scripted, "quick", "slow", round_deadline_s=3)
     quick.answer()
-    _, rounds = study.end(quick)
+    _, rounds = scripted.end(quick)
     assert (rounds[1].sites, rounds[1].faults) == (("quick",), {"slow": "did not answer in time"})
 
 
-def test_a_revoked_site_is_refused_and_its_update_is_dropped(study, home):
-    study.start(rounds=1, min_sites=2)
-    staying, leaving = study.join("staying"), study.join("leaving")
-    leaving.answer(lambda values: values + 100)
+def test_a_revoked_site_is_refused_and_its_update_is_dropped(scripted, home):
+    scripted.start(rounds=1, min_sites=2)
+    staying, leaving = scripted.join("staying"), scripted.join("leaving")
+    leaving.answer(by(STEP))
     revoke_site("leaving", home=home)
     with pytest.raises(RefusedError, match="revoked"):
         leaving.answer()
     _, first = staying.answer()
-    other = study.join("other")
+    other = scripted.join("other")
     other.answer()
-    final, rounds = study.end(staying, other)
-    assert np.array_equal(final, first) and rounds[0].sites == ("other", "staying")
-    assert server_status(home=home)["sites"]["leaving"]["state"] == "revoked"
+    final, rounds = scripted.end(staying, other)
+    assert torch.equal(final, first) and rounds[0].sites == ("other", "staying")
+    assert scripted.status()["sites"]["leaving"]["state"] == "revoked"
+
+
+def test_a_site_cannot_answer_for_another(scripted):
+    from flwr.app import Message
+    from flwr.proto.node_pb2 import Node
+
+    from fedct.federation.envelope import Envelope
+    from fedct.federation.fleet_connection import Connection
+    from fedct.federation.messages import Greeting, Reply
+
+    _, (mayo, ucsf) = gathered(scripted, "mayo", "ucsf")
+    own, other = mayo._connection, ucsf._connection
+    task, _ = other._receive()
+    forged = Message(Envelope(Reply().encode()).content(), reply_to=task)
+    with pytest.raises(RefusedError):
+        own._send(forged)
+    with pytest.raises(UnreachableError, match="ended this connection"):
+        Connection(own.address, own.client, Node(node_id=other.node.node_id))._send(forged)
+    with pytest.raises(RefusedError):
+        mayo.endpoint.greet(Greeting(site="ucsf", methods=("diffuce",)))
+    mayo.answer()
+    with ucsf.online():
+        ucsf.answer()
+        assert scripted.end(mayo, ucsf)[1][1].sites == ("mayo", "ucsf")
+
+
+def test_a_new_study_starts_from_a_finished_one_which_keeps_its_model(scripted):
+    scripted.start(rounds=1)
+    site = scripted.join("mayo")
+    site.answer(by(STEP))
+    earlier, _ = scripted.end(site)
+    kept = Path(scripted.status()["model"])
+    scripted.start(new=True, rounds=1, init=kept, seed=5)
+    with site.online():
+        assert torch.equal(site.answer(by(STEP))[1], earlier)
+        assert_moved(scripted.end(site)[0], earlier, 1)
+    status = scripted.status()
+    assert status["earlier_models"] == {"001": {"corediff": str(kept)}}
+    assert load_model(Path(status["model"])).provenance["initial_model"] == load_model(kept).id
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a second loopback address")
-def test_the_certificate_takes_an_invitations_host_without_a_restart(study, home):
+def test_the_certificate_takes_an_invitations_host_without_a_restart(scripted, home):
     other = free_address().replace("127.0.0.1", "127.0.0.2")
-    study.start(rounds=1, min_sites=1, listen=other)
+    scripted.start(rounds=1, min_sites=1, listen=other)
     wait_for((home / "server/server.pem").exists)
-    site = study.join("far", other)
+    site = scripted.join("far", other)
     site.answer()
-    assert study.end(site)[1][0].sites == ("far",)
+    assert scripted.end(site)[1][0].sites == ("far",)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=8m", "none", disk]
+    if sys.platform != "linux" or os.geteuid() or subprocess.run(mount).returncode:
+        pytest.skip("needs root, to mount a small disk")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_full_disk_and_a_dead_mlflow_hold_a_study_up_at_most_and_lose_no_round(small_disk, caplog):
+    def fill(leaving_bytes):
+        (small_disk / "ballast").unlink(missing_ok=True)
+        (small_disk / "ballast").write_bytes(bytes(shutil.disk_usage(small_disk).free - leaving_bytes))
+
+    def change_with_room_for(copies):
+        return lambda values: fill(int(copies * values.nbytes)) or by(STEP)(values).bfloat16()
+
+    with ScriptedStudy(small_disk) as study:
+        study.start(rounds=3, tracking_uri=f"http://{free_address()}")
+        site = study.join("mayo")
+        _, first = site.answer(by(STEP))
+        with pytest.raises(UnreachableError, match=r"full disk|broke off the upload"):
+            site.answer(change_with_room_for(0))
+        assert study.status()["round"] == 1
+        (small_disk / "ballast").unlink()
+        with site.online():
+            site.answer(change_with_room_for(1.6))  # enough for the upload, but not for the checkpoint
+            wait_for(lambda: "too full for" in caplog.text and "checkpoint" in caplog.text)
+            assert study.status()["round"] == 1
+            (small_disk / "ballast").unlink()
+            site.answer(by(STEP))
+            wait_for(lambda: "MLflow is not taking" in caplog.text)
+            final, rounds = study.end(site)
+    assert_moved(final, first, 3)
+    assert [event.step for event in rounds] == [0, 1, 2]

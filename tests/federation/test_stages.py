@@ -9,7 +9,7 @@ from fedct.federation.roster import invite_site
 from fedct.federation.strategy import StrategySettings
 from fedct.federation.study import Event
 from fedct.federation.study_settings import StudySettings
-from fedct.federation.weights import base_digest, flatten
+from fedct.federation.weights import base_digest, flatten, unflatten
 from fedct.storage.model_file import load_model
 from tests.federation.machines import free_address, wait_for
 
@@ -17,11 +17,7 @@ PLAN = StudySettings(("diffuce",), "tiny", 40, strategy=StrategySettings("nester
 
 
 def shifted(model, seed):
-    rng = torch.manual_seed(seed)
-    return {
-        name: value + 0.1 * torch.randn(value.shape, generator=rng)
-        for name, value in model.stage.parameters().items()
-    }
+    return 0.1 * torch.randn(len(flatten(model.stage.parameters())), generator=torch.manual_seed(seed))
 
 
 def advance_to(model, stage):
@@ -43,8 +39,8 @@ def test_the_aggregate_of_adapters_is_the_mean_of_the_merged_weights():
 
     before = {name: value.clone() for name, value in model.stage.parameters().items()}
     updates, expected = [(shifted(model, 1), 1), (shifted(model, 2), 3)], 0
-    for weights, share in updates:
-        model.method.load_state_dict(weights, strict=False)
+    for change, share in updates:
+        model.method.load_state_dict(unflatten(flatten(before) + change, before), strict=False)
         expected = expected + share / 4 * merged()
     model.method.load_state_dict(before, strict=False)
     model.advance(updates)
@@ -94,6 +90,8 @@ def test_a_bare_start_trains_both_methods_and_only_a_stage_travels(machine, scan
     assert models["diffuce"].id == load_model(server.home / "server/studies/001/diffuce.safetensors").id
     sent = [json.loads(line) for line in (site.home / "sites/mayo/sent.jsonl").read_text().splitlines()]
     stages = [stage for model in models.values() for stage in model.method.stages()]
-    sizes = [flatten(stage.parameters()).size for stage in stages]
+    sizes = [len(flatten(stage.parameters())) for stage in stages]
     assert list(dict.fromkeys(line["weights"] for line in sent if line["kind"] == "update")) == sizes
+    after_the_kill = site.log.split("stage bridge", 1)[1].split("stage correction")[0]
+    assert after_the_kill.count("Training patients") == 1  # the cone-beam data, and no low-dose data
     assert all(f"stage {stage}" in server.log for stage in stages)

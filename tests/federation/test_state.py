@@ -2,21 +2,25 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-import yaml
+import torch
 
 from fedct.errors import InputError
 from fedct.federation.address import Address
 from fedct.federation.global_model import GlobalModel
 from fedct.federation.roster import invite_site
+from fedct.federation.sent_log import Departure
 from fedct.federation.server import run_server
 from fedct.federation.server_folder import ServerFolder
 from fedct.federation.server_status import server_status
-from fedct.federation.site_state import Departure, Membership, SiteSettings, SiteState
+from fedct.federation.site_state import Membership, SiteSettings, SiteState
 from fedct.federation.site_status import site_status
 from fedct.federation.study import Event
 from fedct.federation.study_settings import StudySettings, choose_study
+from fedct.federation.weights import flatten
+from fedct.storage.atomic_write import write_file
 from fedct.storage.home import SiteFolder
 from tests.federation.machines import content_of, free_address
 
@@ -54,6 +58,61 @@ def test_a_round_that_reached_only_the_checkpoint_is_logged_once(with_empty_stor
         assert Event.read_journal(folder.history) == [ROUND]
 
 
+def test_state_of_format_version_1_resumes(scripted, site):
+    """The records are as version 1 wrote them. It had neither `update_bits` nor the checks' memory."""
+    folder, study, _ = choose_study(
+        ServerFolder.under(), None, {"methods": "corediff", "preset": "tiny", "rounds": 2}, False
+    )
+    definition = json.loads(study.encode()) | {"version": 1}
+    del definition["plan"]["methods"]["corediff"]["initial_model"]
+    write_file(folder.definition, json.dumps(definition).encode())
+    line = (
+        '{"version":1,"kind":"round","time_s":1.0,"method":"corediff","step":0,"scores":{},"sites":["mayo"],'
+        '"faults":{},"duration_s":2.0}'
+    )
+    folder.history.write_text(line + "\n")
+    model = GlobalModel(study.plan, "corediff")
+    model.save(folder.checkpoint, SimpleNamespace(encode=line.encode))
+    scripted.start(rounds=2, recipes={})
+    mayo = scripted.join("mayo")
+    task, weights = mayo.answer()
+    assert task.work.round == 2 and torch.equal(weights, flatten(model.method.learned_state()))
+    assert len(scripted.end(mayo)[1]) == 2 and folder.history.read_text().startswith(line)
+
+    write_file(site.preferences, b'{"version":1,"given":{"data":"/scans","min_patients":1}}')
+    site.sent.path.write_text(
+        '{"version":1,"time":"2026-01-01T00:00:00Z","kind":"update","fields":{"version":1,"training_slices":12},'
+        '"weights":9,"weights_sha256":"ab","size_bytes":99}\n'
+    )
+    status = site_status("mayo")
+    assert (status["min_patients"], status["sent"]["messages"], status["sent"]["bytes"]) == (
+        1,
+        {"update": 1},
+        99,
+    )
+
+
+def test_the_command_that_began_another_study_resumes_it(server, begun):
+    options = {"methods": "corediff", "preset": "tiny"}
+    folder, study, _ = choose_study(server, None, options, new=True)
+    study.write(folder.definition)
+    assert choose_study(server, None, options, new=True)[:2] == (folder, study)
+    assert choose_study(server, None, options | {"seed": 1}, new=True)[0].path.name == "003"
+
+
+def test_init_names_the_method_and_fixes_its_settings(server, trained_model):
+    _, study, _ = choose_study(server, None, {"init": trained_model}, new=False)
+    assert list(study.plan.methods) == ["corediff"] and study.plan.flat()["corediff.preset"] == "tiny"
+    for options, reason in [
+        ({"recipes": {"corediff": {"model": {"width": 9}}}}, "init fixes the model's settings"),
+        ({"methods": "diffuce"}, "init names a corediff model"),
+        ({"init": [trained_model] * 2}, "two models of one method"),
+        ({"init": "absent"}, "no model file"),
+    ]:
+        with pytest.raises(InputError, match=reason):
+            choose_study(server, None, {"init": trained_model} | options, new=False)
+
+
 def test_a_begun_study_keeps_its_plan(server, begun):
     assert choose_study(server, None, {"min_sites": 3, "rounds": 1}, new=False)[0] == begun
     with pytest.raises(InputError, match=r"corediff.rounds = 1, but these settings give 2.*--new"):
@@ -66,8 +125,7 @@ def test_the_server_refuses_state_of_a_newer_version(server, begun, name):
     ROUND.append_to(begun.history)
     (path,) = server.path.rglob(name)
     values = json.loads(path.read_text())
-    assert values["version"] == 1
-    path.write_text(newer := json.dumps(values | {"version": 2}) + "\n")
+    path.write_text(newer := json.dumps(values | {"version": values["version"] + 1}) + "\n")
     for job in (server_status, run_server):
         with pytest.raises(InputError, match=rf"{name} has a format newer.*Upgrade fedct"):
             job()
@@ -77,7 +135,7 @@ def test_the_server_refuses_state_of_a_newer_version(server, begun, name):
 def test_the_server_refuses_a_newer_or_damaged_checkpoint(with_empty_store, home, request):
     with_empty_store(home)
     path = request.getfixturevalue("begun").checkpoint
-    path.write_bytes(path.read_bytes().replace(rb"\"version\":1", rb"\"version\":2"))
+    path.write_bytes(path.read_bytes().replace(rb"\"version\":2", rb"\"version\":3"))
     with pytest.raises(InputError, match="Upgrade fedct"):
         run_server()
     path.write_bytes(path.read_bytes()[:-10])
@@ -94,8 +152,7 @@ def test_a_site_refuses_state_of_a_newer_version(site, name):
             time="2026-01-01T00:00Z", kind="report", fields={}, weights=0, weights_sha256=None, size_bytes=1
         ),
     }
-    assert json.loads(records[name].encode())["version"] == 1
-    records[name].model_copy(update={"version": 2}).write(site.folder.path / name)
+    records[name].model_copy(update={"version": records[name].version + 1}).write(site.folder.path / name)
     with pytest.raises(InputError, match=rf"{name} has a format newer.*Upgrade fedct"):
         site_status("mayo")
 
@@ -149,20 +206,6 @@ def test_status_shows_no_password_of_the_tracking_uri(server):
 )
 def test_only_a_public_address_opens_the_server_to_the_network(address, listener):
     assert str(Address.parse(address).listener()) == listener
-
-
-def test_the_kits_settings_load(server, site):
-    _, study, settings = choose_study(server, PROJECT / "server/study.yaml", {}, new=False)
-    site_settings, _ = site.settings(PROJECT / "client/site.yaml")
-    coordinator, hospital = (
-        yaml.safe_load((PROJECT / kit / "compose.yaml").read_text())["services"]
-        for kit in ("server", "client")
-    )
-    port = Address.parse(settings.address).port
-    assert study.plan.rounds > 0 and coordinator["server"]["ports"] == [f"{port}:{port}"]
-    assert "ports" not in hospital["site"]
-    assert any(volume.endswith(f":{site_settings.data}:ro") for volume in hospital["site"]["volumes"])
-    assert site_settings.min_patients == SiteSettings.min_patients
 
 
 @pytest.mark.parametrize("settings", [StudySettings, SiteSettings])

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -14,8 +15,16 @@ def weights(*values):
 
 @pytest.mark.parametrize("name", ["fedavg", "fedprox"])
 def test_the_mean_is_weighted_by_each_sites_share(name):
-    updates = [(weights(2.0, 0.0), 1), (weights(6.0, -4.0), 3)]
+    updates = [(torch.tensor([1.0, -1.0]), 1), (torch.tensor([5.0, -5.0]), 3)]
     assert build_strategy(StrategySettings(name)).step(weights(1.0, 1.0), updates)["w"].tolist() == [5, -3]
+
+
+@pytest.mark.parametrize("sites", [1, 4, 5])
+def test_the_median_is_numpys_across_blocks_whatever_the_shares(sites):
+    changes = torch.randn(sites, 1_100_003, generator=torch.manual_seed(0))
+    updates = [(change, 10**index) for index, change in enumerate(changes)]
+    result = build_strategy(StrategySettings("median")).step({"w": torch.zeros(1_100_003)}, updates)
+    assert np.array_equal(result["w"], np.median(changes, axis=0))
 
 
 def test_only_fedprox_pulls_the_sites_towards_the_global_weights():
@@ -26,9 +35,11 @@ def test_only_fedprox_pulls_the_sites_towards_the_global_weights():
 
 def test_nesterov_by_hand():
     strategy = build_strategy(StrategySettings("nesterov", learning_rate=0.5, momentum=0.5))
-    first = strategy.step(weights(0.0), [(weights(4.0), 1)])
+    first = strategy.step(weights(0.0), [(torch.tensor([4.0]), 1)])
     assert first["w"].item() == 3  # velocity 4; 0 + 0.5 * (4 + 0.5 * 4)
-    assert strategy.step(first, [(weights(5.0), 1)])["w"].item() == 5  # velocity 4; 3 + 0.5 * (2 + 0.5 * 4)
+    assert (
+        strategy.step(first, [(torch.tensor([2.0]), 1)])["w"].item() == 5
+    )  # velocity 4; 3 + 0.5 * (2 + 0.5 * 4)
 
 
 @pytest.mark.parametrize("wrong", [{"momentum": 1}, {"learning_rate": 0}, {"proximal_weight": float("nan")}])
@@ -43,7 +54,7 @@ def test_a_checkpoint_keeps_the_momentum_and_the_weight_average(tmp_path):
 
     def advance(model, rounds):
         for _ in range(rounds):
-            model.advance([({name: value + 0.01 for name, value in model.stage.parameters().items()}, 1)])
+            model.advance([(0 * flatten(model.stage.parameters()) + 0.01, 1)])
         return flatten(model.method.learned_state())
 
     undisturbed, resumed = GlobalModel(plan, "corediff"), GlobalModel(plan, "corediff")

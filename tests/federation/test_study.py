@@ -1,5 +1,6 @@
 """One study, run with the commands that its users type, and then looked at from every side."""
 
+import hashlib
 import json
 import signal
 import sys
@@ -12,6 +13,7 @@ import pydicom
 import pytest
 
 from fedct.dicom.read_series import find_series
+from fedct.federation.messages import Report
 from fedct.federation.roster import invite_site
 from fedct.federation.server_status import server_status
 from fedct.federation.site_status import site_status
@@ -149,8 +151,22 @@ def test_a_report_is_kept_while_the_server_is_down_and_then_lands_in_the_sites_r
 
 def test_the_site_logs_all_that_left_it(study):
     status = study.sites["mayo"].run("client", "status", "--site", "mayo")
-    assert status["sent"]["messages"] == {"enrolment": 1, "update": ROUNDS, "receipt": 1, "report": 1}
+    assert status["sent"]["messages"] == {
+        "greeting": 2,
+        "enrolment": 1,
+        "update": ROUNDS,
+        "receipt": 1,
+        "report": 1,
+    }
     assert status["kept_reports"] == []
+    log = Path(status["sent"]["log"]).read_text()
+    lines = [json.loads(line) for line in log.splitlines()]
+    report = Report.model_validate(lines[-1]["fields"]).encode()
+    assert (lines[-1]["sha256"], lines[-1]["size_bytes"]) == (hashlib.sha256(report).hexdigest(), len(report))
+    updates = [line for line in lines if line["kind"] == "update"]
+    assert [line["fields"]["update"]["round"] for line in updates] == [1, 2, 3]
+    assert all(0 < line["size_bytes"] - 2 * line["weights"] < 1000 for line in updates)  # 16 bits each
+    assert json.loads((study.sites["mayo"].folder / "invite").read_text())["token"] not in log
 
 
 def test_no_identifier_reaches_the_coordinator_even_in_an_exception(study, scans, marker):
@@ -161,6 +177,8 @@ def test_no_identifier_reaches_the_coordinator_even_in_an_exception(study, scans
         uid for one in datasets for uid in (one.StudyInstanceUID, one.SeriesInstanceUID, one.SOPInstanceUID)
     }
     files = content_of(study.server.folder)
+    for name, site in study.sites.items():  # the fields of every message
+        files |= {(path := site.home / f"sites/{name}/sent.jsonl"): path.read_bytes()}
     assert {"log.txt", "mlflow.db", "history.jsonl"} <= {path.name for path in files}
     for text in (marker, *uids, *study.patient_keys):
         assert [path for path, content in files.items() if text.encode() in content] == []

@@ -1,0 +1,81 @@
+"""What an update must be like to enter the model.
+
+Its sender is settled before: a reply belongs to the connection that was asked, whose key is on the roster.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median_high, median_low
+
+import torch
+
+from fedct.federation.envelope import Envelope
+from fedct.federation.global_model import GlobalModel
+from fedct.federation.messages import HeldOutScores, Reply
+from fedct.federation.spool import SpooledChange
+from fedct.federation.weights import layout_digest, unflatten
+
+# Sizes are a change's RMS over the round's summed learning rates. With their settings here, a step of Adam moves a
+# tensor by at most 2.35 learning rates and one of Muon by less than 1; rounding can at most double that.
+_LARGEST_SIZE = 5.0
+_FIRST_USUAL_SIZE = 0.25  # until a stage has had a round
+_MOST_SLICES = 10**7
+
+
+@dataclass(frozen=True)
+class CheckedUpdate:
+    change: SpooledChange
+    size: float
+    training_slices: int | None
+    scores: HeldOutScores | None
+
+
+class UpdateChecks:
+    """For the model's next round, which is the study's round `number`."""
+
+    def __init__(self, model: GlobalModel, study: str, number: int, spool: Path) -> None:
+        self._study, self._number, self._spool = study, number, spool
+        self._parameters, self._reach = model.stage.parameters(), model.reach
+        self._layout_sha256 = layout_digest(self._parameters)
+
+    def accept(self, site: str, reply: Reply, envelope: Envelope) -> CheckedUpdate:
+        """Check an update by itself, and spool it. A ValueError says what it held instead."""
+        update, values = reply.update, envelope.values
+        if update is None or values is None:
+            raise ValueError("no update")
+        if update.study != self._study:
+            raise ValueError("an update for another study")
+        if update.round != self._number:
+            raise ValueError(f"an update for round {update.round}, expected round {self._number}")
+        if update.layout_sha256 != self._layout_sha256:
+            raise ValueError("tensors with other names or shapes than the model's")
+        if (update.training_slices or 0) > _MOST_SLICES:
+            raise ValueError(f"a claim of {update.training_slices} slices, more than a site can hold")
+        parts = unflatten(values, self._parameters).values()
+        norms = [torch.linalg.vector_norm(part, dtype=torch.float64).item() / self._reach for part in parts]
+        largest = max(norm / part.numel() ** 0.5 for norm, part in zip(norms, parts, strict=True))
+        if largest > _LARGEST_SIZE:
+            raise ValueError(
+                f"a change whose norm is {largest / _LARGEST_SIZE:.3g} times what training can give"
+            )
+        size = (sum(norm**2 for norm in norms) / len(values)) ** 0.5
+        scores = plain_scores(reply)
+        return CheckedUpdate(SpooledChange(self._spool / site, values), size, update.training_slices, scores)
+
+
+def plain_scores(reply: Reply) -> HeldOutScores | None:
+    if reply.scores and reply.scores.calibrated:
+        raise ValueError("calibrated scores where none belong")
+    return reply.scores
+
+
+def usual_size(sizes: list[float], last_round: float | None) -> float:
+    """The median. The last round has a vote too, which settles a dispute between two sites."""
+    return median_high([*sizes, last_round or _FIRST_USUAL_SIZE])
+
+
+def shares(claims: Mapping[str, int | None], max_ratio: float) -> dict[str, float]:
+    """Each site's slices, up to `max_ratio` times the median. A site that withholds its count gets the median."""
+    usual = median_low([claim for claim in claims.values() if claim] or [1])
+    return {site: min(claim or usual, max_ratio * usual) for site, claim in claims.items()}
