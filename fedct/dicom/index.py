@@ -1,7 +1,10 @@
 """Reads each file's headers once, and again only when the file has changed."""
 
+import gc
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -53,7 +56,8 @@ class Index:
     def __init__(self, root: Path, stored: bytes = b"") -> None:
         # Files are known by their place below the root, however the root is spelled.
         self._prefix = os.path.join(root, "")  # noqa: PTH118 (keeps the last separator)
-        self._known = self._loaded(json.loads(stored)) if stored else {}
+        with _collector_paused():
+            self._known = self._loaded(json.loads(stored)) if stored else {}
         self._seen: dict[str, _Entry] = {}
         self._learnt = False
 
@@ -120,6 +124,18 @@ class Index:
             ]
             entries[file] = _Entry(then, headers, refusal, digests)
         return entries
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Looking for cycles among so many new objects would take longer than making them."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _shared(values: dict[str, Any]) -> Shared:

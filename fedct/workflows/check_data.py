@@ -106,10 +106,10 @@ def _unreadable(found: Found) -> list[CheckedSeries]:
     groups = defaultdict(list)
     for path, reason in found.skipped:
         if path in found.skipped_series:
-            groups[found.skipped_series[path] or path.parent, reason].append(path)
+            groups[found.skipped_series[path], path.parent, reason].append(path)
     return [
         CheckedSeries(paths[0].parent if paths[1:] else paths[0], len(paths), False, reason)
-        for (_, reason), paths in groups.items()
+        for (_, _, reason), paths in groups.items()
     ]
 
 
