@@ -15,6 +15,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -169,6 +170,16 @@ def thread_site(invitation, layout_sha256):
     persist(take_part)
 
 
+def note_cpu(server, folder, rounds, cpu_s):
+    """Its CPU time after the first round and the last. Unlike the clock, that hardly depends on other load."""
+    history = ServerFolder.under(folder).path / "studies/001/history.jsonl"
+    for wanted in (1, rounds):
+        while not history.exists() or history.read_text().count('"kind":"round"') < wanted:
+            time.sleep(0.05)
+        ticks = Path(f"/proc/{server.pid}/stat").read_text().split()[13:15]
+        cpu_s.append(sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK"))
+
+
 def run_fedct(processes, sites, rounds, model, tensors, threads):
     folder, address = processes.folder, f"127.0.0.1:{free_port()}"
     study = {"methods": ["corediff"], "preset": "paper", "recipes": {"corediff": {"model": model}}}
@@ -179,6 +190,8 @@ def run_fedct(processes, sites, rounds, model, tensors, threads):
     )
     names = [f"site{number}" for number in range(sites)]
     invitations = [invite_site(name, folder / name, address=address, home=folder) for name in names]
+    cpu_s = []
+    threading.Thread(target=note_cpu, args=(server, folder, rounds, cpu_s), daemon=True).start()
     if threads:
         with ThreadPoolExecutor(sites) as pool:
             list(pool.map(thread_site, invitations, [layout_digest(tensors)] * sites))
@@ -189,6 +202,7 @@ def run_fedct(processes, sites, rounds, model, tensors, threads):
         processes.require(not any(process.wait(TIMEOUT_S) for process in joined))
     status = Path(f"/proc/{server.pid}/status").read_text()
     print(f"  the server's peak memory: {int(status.split('VmHWM:')[1].split()[0]) * 1024 / 1e6:.0f} MB")
+    print(f"  the server's CPU time: {(cpu_s[-1] - cpu_s[0]) / (rounds - 1) / sites:.3f} s a round and site")
     events = Event.read_journal(ServerFolder.under(folder).current_study().history)
     return [event.time_s for event in events if event.kind == "round" and len(event.sites) == sites]
 

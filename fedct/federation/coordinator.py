@@ -45,7 +45,7 @@ class Coordinator:
         self._online: dict[str, Session] = {}
         self._site_methods: dict[str, Collection[str]] = {}
         self._quorum, self._lacking, self._gathered = settings.min_sites or 1, 0, False
-        self._open_round: tuple[Exchange[CheckedUpdate], float] | None = None  # with its deadline's date
+        self._open_round: tuple[Exchange[CheckedUpdate], int, float] | None = None  # its number and deadline
         self._activity: Activity | None = None
         self._held_stages: dict[Session, int] = {}  # the last stage that each connection trained
         self.deliveries = Deliveries(folder, study, link, history)
@@ -57,7 +57,8 @@ class Coordinator:
             if name not in self.deliveries.methods:
                 model, self._held_stages = self._resume(name), {}
                 while model.rounds_done < method_plan.rounds:
-                    self._run_round(model, rounds_before + model.rounds_done + 1, self._gather(name))
+                    self._gather(name)
+                    self._run_round(model, rounds_before + model.rounds_done + 1)
                 self._finish(model)
             rounds_before += method_plan.rounds
 
@@ -90,8 +91,8 @@ class Coordinator:
         """Ask this site for no other methods, and do not wait for it in them."""
         self._site_methods[site] = methods
 
-    def _gather(self, method: str) -> set[str]:
-        """Wait for a quorum, and return who belongs to the next round.
+    def _gather(self, method: str) -> None:
+        """Wait for a quorum.
 
         The first round after a start also waits a while: for the sites of the last round or, in a new study
         without `min_sites`, for all who are invited.
@@ -100,7 +101,7 @@ class Coordinator:
         while not self._count(len(self._online_for(method))):
             self._tend()
         if self._gathered:
-            return set(self._online_for(method))
+            return
         returning = {site for event in self._history.rounds(method)[-1:] for site in event.sites}
         give_up_s, said = time.monotonic() + self._settings.gather_s, set[str]()
         while time.monotonic() < give_up_s:
@@ -113,15 +114,14 @@ class Coordinator:
                 break
             if said != (said := missing):
                 log.info(
-                    "Waiting up to %.0f s for %s. A site that comes later joins the next round.",
+                    "Waiting up to %.0f s for %s. A site that comes later joins the open round.",
                     give_up_s - time.monotonic(),
                     _listed(missing),
                 )
             self._tend()
         self._gathered = True
-        return returning | self._online_for(method).keys()
 
-    def _run_round(self, model: GlobalModel, number: int, members: set[str]) -> None:
+    def _run_round(self, model: GlobalModel, number: int) -> None:
         method, step, started_s = model.recipe.method, model.rounds_done, time.monotonic()
         if model.first_step == 0:
             log.info("Next, %s trains its stage %s.", method, model.stage)
@@ -129,7 +129,7 @@ class Coordinator:
         with emptied(self._server.spool / "round") as spool:
             checks = UpdateChecks(model, self._study.id, number, spool)
             exchange = Exchange(self._link, self._tasks(model, number), checks.accept)
-            updates = dict(sorted(self._await_updates(exchange, method, members, last_size).items()))
+            updates = dict(sorted(self._await_updates(exchange, method, number, last_size).items()))
             self._held_stages = {
                 s: self._held_stages[s] for s in self._held_stages.keys() & self._online.values()
             }
@@ -182,11 +182,11 @@ class Coordinator:
         return lambda session: task_for(self._held_stages.get(session))
 
     def _await_updates(
-        self, exchange: Exchange[CheckedUpdate], method: str, members: set[str], last_size: float | None
+        self, exchange: Exchange[CheckedUpdate], method: str, number: int, last_size: float | None
     ) -> dict[str, CheckedUpdate]:
         """A round ends with a quorum of updates, once all sites have answered or its deadline has passed."""
         deadline_s = time.monotonic() + self._settings.round_deadline_s
-        self._open_round = (exchange, time.time() + self._settings.round_deadline_s)
+        self._open_round = (exchange, number, time.time() + self._settings.round_deadline_s)
         updates: dict[str, CheckedUpdate] = {}
         while True:
             updates |= exchange.collect()
@@ -194,17 +194,15 @@ class Coordinator:
                 site: update for site, update in updates.items() if self._is_member(exchange.asked(site))
             }
             online, late = self._online_for(method), time.monotonic() > deadline_s
+            if not late or len(updates) < self._quorum:  # whoever comes, or comes back, starts at once
+                exchange.ask({site: online[site] for site in online.keys() - updates.keys()})
             if late or not exchange.awaited(online):
                 self._drop_outliers(exchange, updates, last_size)
-            if len(updates) + (0 if late else len(exchange.awaited(online))) < self._quorum:
-                members |= online.keys()  # otherwise a newcomer waits for the next round
-            exchange.ask({site: online[site] for site in (members & online.keys()) - updates.keys()})
-            awaited = exchange.awaited(online)
-            if len(updates) >= self._quorum and (late or not awaited):
-                exchange.close()
-                self._open_round = None
-                return updates
-            self._count(len(updates) + len(awaited))
+                if len(updates) >= self._quorum:
+                    exchange.close()
+                    self._open_round = None
+                    return updates
+            self._count(len(updates) + len(exchange.awaited(online)))
             self._tend()
 
     def _drop_outliers(
@@ -245,10 +243,11 @@ class Coordinator:
         return not lacking
 
     def _publish(self) -> None:
-        exchange, deadline_s = self._open_round or (None, None)
+        exchange, number, deadline_s = self._open_round or (None, None, None)
         activity = Activity(
             training=self._gathered and not self._lacking,
             online=tuple(sorted(self._online)),
+            round=number,
             awaited=tuple(sorted(exchange.awaited(self._online))) if exchange else (),
             faults=exchange.faults if exchange else {},
             deadline_s=deadline_s,

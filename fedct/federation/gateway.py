@@ -3,20 +3,23 @@
 import asyncio
 import base64
 import logging
+import math
 import socket
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
-from typing import IO, Any
+from typing import IO
 
 import uvicorn
 from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response, StreamingResponse
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fedct.errors import InputError
 from fedct.federation.address import Address
@@ -35,7 +38,7 @@ from fedct.federation.messages import (
 )
 from fedct.federation.rate_limit import RateLimit
 from fedct.federation.roster import RosterFile
-from fedct.federation.superlink import FLEET_KEY_HEADER, SuperLink
+from fedct.federation.superlink import FLEET_KEY_HEADER, TRANSFERS, SuperLink
 from fedct.storage.atomic_write import is_disk_full
 
 log = logging.getLogger(__name__)
@@ -53,8 +56,8 @@ _BODY_LIMITS = {
     b"/v1/fleet/push-messages": 4 * _SMALL_BODY_BYTES,
     b"/v1/fleet/push-object": CHUNK_BYTES + 4 * _SMALL_BODY_BYTES,
 }
-_BULK_PATHS = ("/v1/fleet/pull-object", "/v1/fleet/push-object")
-_BULK_AT_ONCE = 2
+_TRANSFERS_AT_ONCE = 2
+_WARN_EVERY_S = 600
 _PIECE_BYTES = 256 * 1024
 _KEEP_ALIVE_S = 60
 _SILENCE_S = 60  # in the middle of a request
@@ -76,31 +79,37 @@ class Gateway:
             RateLimit(per_s=200, burst=2000),
             RateLimit(per_s=10, burst=200),
         )
-        self._bulk = asyncio.Semaphore(_BULK_AT_ONCE)
-        self._disk_full = False
+        self._transfers = ThreadPoolExecutor(_TRANSFERS_AT_ONCE, "transfer")
+        self._warned_s = -math.inf
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._buffer() as answer:
+        async def send_with_time(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (TIME_HEADER.encode(), b"%.3f" % time.time())]
+            await send(message)
+
+        # On a full disk, closing the buffer fails too.
+        with suppress(OSError), SpooledTemporaryFile(_SMALL_BODY_BYTES, dir=str(self._spool)) as buffer:
             try:
-                response = await self._answer(Request(scope, receive), answer)
+                response = await self._answer(Request(scope, receive), buffer)
             except Refusal as refusal:
                 response = PlainTextResponse(refusal.code, 403)
+            except HTTPException as error:
+                response = Response(status_code=error.status_code)
             except ClientDisconnect:
                 return
             except TimeoutError:
                 response = Response(status_code=408, headers={"connection": "close"})
             except OSError as error:
-                if not is_disk_full(error):
-                    raise
-                if not self._disk_full:
-                    log.warning(
-                        "The disk of %s is full. Free some space; the sites keep trying.", self._spool
-                    )
-                self._disk_full, response = True, Response(status_code=507)
-            response.headers[TIME_HEADER] = f"{time.time():.3f}"
-            await response(scope, receive, send)
+                if time.monotonic() > self._warned_s + _WARN_EVERY_S:
+                    log.warning("Cannot store what a site sent: %s. The sites keep trying.", error)
+                    self._warned_s = time.monotonic()
+                response = Response(status_code=507 if is_disk_full(error) else 500)
+            await response(scope, receive, send_with_time)
+        if response is self._link.app or scope["path"] in TRANSFERS:
+            self._link.changed.set()
 
-    async def _answer(self, request: Request, answer: IO[bytes]) -> Response:
+    async def _answer(self, request: Request, buffer: IO[bytes]) -> ASGIApp:
         path = request.scope["path"]
         key = _key(request, KEY_HEADER if path in _OWN_PATHS else FLEET_KEY_HEADER)
         site = self._roster.site_with(key)
@@ -119,47 +128,30 @@ class Gateway:
         if site is None:
             raise Refusal("unknown_site")
         self._link.admit(site, key)
-        return await self._pass_to_flower(request, answer)
+        return await self._transfer(request, buffer) if path in TRANSFERS else self._link.app
 
-    async def _pass_to_flower(self, request: Request, answer: IO[bytes]) -> Response:
-        path, head, read = request.scope["path"], dict[str, Any](), False
+    async def _transfer(self, request: Request, buffer: IO[bytes]) -> Response:
+        """`buffer` holds the request as it comes in, and then the answer as it goes out."""
 
-        async def receive() -> Message:
-            nonlocal read
-            if read:
-                return await request.receive()
-            read = True
-            return {"type": "http.request", "body": body.read()}
-
-        async def keep(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                head.update(message)
-            answer.write(message.get("body", b""))
-
-        with self._buffer() as body:
-            async for part in _parts(request):
-                body.write(part)
-            body.seek(0)
-            async with self._bulk if path in _BULK_PATHS else nullcontext():
-                await self._link.app(request.scope, receive, keep)
-                request.scope[
-                    "state"
-                ].clear()  # Flower leaves the parsed bodies there, for as long as the connection
-        if not path.startswith("/v1/fleet/pull-"):
-            self._link.changed.set()
-        if path in _BULK_PATHS and answer.tell() > _SMALL_BODY_BYTES:
-            self._disk_full = False
-        answer.seek(0)
+        def exchange() -> int:
+            buffer.seek(0)
+            answer = self._link.transfer(request, buffer.read())
+            buffer.seek(0)
+            buffer.write(answer)
+            buffer.truncate()
+            buffer.seek(0)
+            return len(answer)
 
         async def pieces() -> AsyncIterator[bytes]:
-            while piece := answer.read(_PIECE_BYTES):
+            while piece := buffer.read(_PIECE_BYTES):
                 yield piece
 
-        headers = {name.decode(): value.decode() for name, value in head["headers"]}
-        return StreamingResponse(pieces(), head["status"], headers)
-
-    def _buffer(self) -> IO[bytes]:
-        return SpooledTemporaryFile(_SMALL_BODY_BYTES, dir=str(self._spool))
+        async for part in _parts(request):
+            buffer.write(part)
+        size = await asyncio.wrap_future(self._transfers.submit(exchange))
+        return StreamingResponse(
+            pieces(), headers={"content-length": str(size)}, media_type="application/protobuf"
+        )
 
     @contextmanager
     def serving(self, listener: socket.socket, authority: Authority) -> Iterator[None]:
@@ -189,6 +181,7 @@ class Gateway:
             self._link.release_polls()
             server.should_exit = True
             thread.join(5 * _SHUTDOWN_S)
+            self._transfers.shutdown()
 
 
 def listen(address: Address) -> socket.socket:

@@ -26,19 +26,24 @@ def server_status(*, home: Path | None = None) -> dict[str, Any]:
     models = _models(folder) if folder else {}
     events = Event.read_journal(folder.history) if folder else []
     rounds = [event for event in events if event.kind == "round"]
+    open_round = activity if activity and activity.round == len(rounds) + 1 else None
 
     sites: dict[str, dict[str, Any]] = {}
     for name, member in roster.sites.items():
         presence = "online" if activity and name in activity.online else "offline"
         state = presence if member.state == "enrolled" else member.state
-        sites[name] = {"state": state, "awaited": bool(activity and name in activity.awaited), "rounds": 0}
+        sites[name] = {
+            "state": state,
+            "awaited": bool(open_round and name in open_round.awaited),
+            "rounds": 0,
+        }
         sites[name] |= {"final": [], "fault": None, "faults": [], "capped": False, "scores": {}}
     for event in events:
         for name in sites.keys() & event.sites:
             _note(sites[name], event, name)
     last_rounds = {name: number for number, event in enumerate(rounds, 1) for name in event.sites}
     for number, faults in enumerate(
-        [*(event.faults for event in rounds), activity.faults if activity else {}], 1
+        [*(event.faults for event in rounds), open_round.faults if open_round else {}], 1
     ):
         for name in sites.keys() & faults.keys():
             sites[name]["faults"].append({"round": number, "reason": faults[name]})
@@ -46,7 +51,7 @@ def server_status(*, home: Path | None = None) -> dict[str, Any]:
                 sites[name]["fault"] = faults[name]
 
     complete = study is not None and len(models) == len(study.plan.methods)
-    deadline_s = activity.deadline_s if activity else None
+    deadline_s = open_round.deadline_s if open_round else None
     remaining_s = None
     if study and rounds:
         remaining_s = (study.plan.rounds - len(rounds)) * median(

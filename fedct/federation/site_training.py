@@ -1,5 +1,6 @@
 """Train one round at a site, once: the update and the optimiser's state are on disk before anything is sent."""
 
+import copy
 import hashlib
 import json
 import logging
@@ -74,7 +75,9 @@ class StageTraining:
             return self._last[1]
         log.info("%s: training %s.", label, self._method_name)
         steps = range(work.first_step, work.first_step + self._round_steps)
-        losses = self._trainer.run(self._sampler, steps, work.proximal_weight)
+        # A sampler over more data than memory remembers which part it holds. Each round begins with an unused one,
+        # as it would after a restart.
+        losses = self._trainer.run(copy.copy(self._sampler), steps, work.proximal_weight)
         loss = sum(tracked(losses, label, len(steps), progress)) / len(steps)
         change = flatten(self.stage.parameters()).sub_(start)
         change = change.bfloat16() if work.update_bits == 16 else change

@@ -79,6 +79,7 @@ class Activity(Record):
     training: bool
     online: tuple[str, ...]
     # The rest is about the open round.
+    round: int | None = None
     awaited: tuple[str, ...] = ()
     faults: dict[str, str] = Field(default_factory=dict)
     deadline_s: float | None = None  # since 1970

@@ -13,14 +13,14 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from fastapi import Depends, FastAPI, HTTPException, Request
 from flwr.app import MessageType, Metadata
 from flwr.app.message import make_message, remove_content_from_message
 from flwr.common.constant import NOOP_ACCOUNT_NAME, NOOP_FLWR_AID, SUPERLINK_NODE_ID
 from flwr.proto.fleet_pb2 import ActivateNodeRequest, PullMessagesRequest, PushMessagesRequest
-from flwr.proto.message_pb2 import ObjectTree
+from flwr.proto.message_pb2 import ObjectTree, PullObjectRequest, PushObjectRequest
 from flwr.server.superlink.linkstate import InMemoryLinkState, LinkStateFactory
 from flwr.supercore.constant import (
     FLEET_HTTP_PUBLIC_KEY_HEADER,
@@ -28,12 +28,14 @@ from flwr.supercore.constant import (
     NOOP_FEDERATION_ID,
     TaskType,
 )
-from flwr.supercore.error import http_error_translator
+from flwr.supercore.error import FlowerError, http_error_translator
 from flwr.supercore.object_store import ObjectStoreFactory
 from flwr.supercore.protobuf.translation import ProtobufTranslationMiddleware
 from flwr.superlink.federation import NoOpFederationManager
-from flwr.superlink.routers.fleet.node_auth import NodeAuthMiddleware
+from flwr.superlink.routers.fleet.node_auth import NodeAuthMiddleware, authenticate_node
 from flwr.superlink.routers.fleet.router import router as fleet_router
+from flwr.superlink.servicer.fleet.fleet_handlers import pull_object, push_object
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware
 
@@ -41,6 +43,11 @@ from fedct.federation.envelope import Envelope, join, object_ids, object_limit, 
 from fedct.federation.spool import SpoolingStore
 
 FLEET_KEY_HEADER = FLEET_HTTP_PUBLIC_KEY_HEADER
+
+TRANSFERS: dict[str, tuple[Any, Callable[..., Any]]] = {
+    "/v1/fleet/pull-object": (PullObjectRequest, pull_object),
+    "/v1/fleet/push-object": (PushObjectRequest, push_object),
+}
 
 _POLL_HOLD_S = 10
 _MESSAGE_LIFE_S = 365 * 86400  # the coordinator withdraws tasks itself, by its own deadline
@@ -98,6 +105,18 @@ class SuperLink:
         """Make a key from the roster known to Flower, which checks the signature of each call."""
         if self._state.get_node_id_by_public_key(key.encode()) is None:
             self._state.create_node(NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, key.encode(), 0, name=site)
+
+    def transfer(self, request: Request, body: bytes) -> bytes:
+        """Answer one of `TRANSFERS` as `app` would. Its middleware would leave each part to the garbage collector."""
+        kind, handle = TRANSFERS[request.scope["path"]]
+        try:
+            call = kind.FromString(body)
+            authenticate_node(
+                Request({**request.scope, "app": self.app, "state": {"protobuf_request": call}})
+            )
+            return handle(call, self._state).SerializeToString()
+        except (DecodeError, FlowerError):
+            raise HTTPException(400) from None
 
     def sessions(self) -> list[Session]:
         """The sites whose heartbeat is alive."""

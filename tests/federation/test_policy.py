@@ -1,7 +1,7 @@
 """A site's settings hold, whatever its coordinator sends."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 
 import pytest
@@ -30,7 +30,10 @@ MODEL = build_method("corediff", RECIPE.model)
 
 @pytest.fixture(scope="module")
 def load(scans):
-    return cache(lambda degradation: load_site_data(scans, DataSettings(), degradation))
+    """The data exceeds its memory, so that the sampler has a state too."""
+    return cache(
+        lambda degradation: replace(load_site_data(scans, DataSettings(), degradation), memory_mb=0.2)
+    )
 
 
 @pytest.fixture

@@ -6,15 +6,22 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 import torch
 from click.testing import CliRunner
+from flwr.app import Message
+from flwr.proto.message_pb2 import PullObjectRequest
+from flwr.proto.node_pb2 import Node
 
 from fedct.cli.server import status as status_command
 from fedct.federation.connection_faults import RefusedError, UnreachableError
-from fedct.federation.roster import revoke_site
+from fedct.federation.envelope import CHUNK_BYTES, Envelope
+from fedct.federation.fleet_connection import Connection
+from fedct.federation.messages import Greeting, Reply
+from fedct.federation.roster import invite_site, revoke_site
 from fedct.storage.model_file import load_model
-from tests.federation.machines import by, free_address, wait_for
+from tests.federation.machines import PATIENCE_S, by, free_address, wait_for
 from tests.federation.scripted_study import ScriptedStudy
 
 STEP = 2**-7  # about what honest training moves a weight by in a round of `tiny`
@@ -29,6 +36,8 @@ def gathered(study, *names, **settings):
     study.start(**{"rounds": 2, "min_sites": 1} | settings)
     sites = [study.join(names[0])]
     _, first = sites[0].answer(lambda values: sites.extend(map(study.join, names[1:])) or 0 * values)
+    for site in sites[1:]:
+        assert site.answer()[0].work.round == 1
     return first, sites
 
 
@@ -52,11 +61,11 @@ def test_the_model_moves_by_the_strategys_mean_weighted_by_slices(scripted, stra
     assert {task.work.proximal_weight for task, _ in tasks} == {pull}
 
 
-def test_a_late_site_takes_part_from_the_next_round(scripted):
+def test_a_late_site_takes_part_in_the_open_round(scripted):
     _, sites = gathered(scripted, "early", "late")
     assert [site.answer()[0].work.round for site in sites] == [2, 2]
     _, rounds = scripted.end(*sites)
-    assert [event.sites for event in rounds] == [("early",), ("early", "late")]
+    assert [event.sites for event in rounds] == [("early", "late")] * 2
 
 
 def test_spoilt_updates_stay_out_of_the_model_and_are_named_in_the_status(scripted):
@@ -101,6 +110,7 @@ def test_of_two_sites_the_last_round_tells_which_has_the_wrong_norm(scripted):
     scripted.start(rounds=3, min_sites=1)
     good, bad = scripted.join("good"), []
     _, first = good.answer(lambda values: bad.append(scripted.join("bad")) or by(STEP)(values))
+    bad[0].answer(by(STEP))
     for step in (0, 20 * STEP):  # standing still cannot make the sound site look like the outlier
         good.answer(by(STEP))
         bad[0].answer(by(step))
@@ -118,11 +128,14 @@ def test_a_claimed_weight_is_capped_and_the_median_outvotes_a_plausible_lie(scri
     assert [name for name, site in scripted.status()["sites"].items() if site["capped"]] == ["liar"]
 
 
-def test_a_round_goes_on_without_a_site_that_misses_the_deadline(scripted):
-    _, (quick, _) = gathered(scripted, "quick", "slow", round_deadline_s=3)
+def test_a_round_goes_on_without_a_site_that_misses_the_deadline(scripted, tmp_path):
+    invite_site("slow", tmp_path / "expected")  # so that the round begins with both
+    scripted.start(rounds=1, gather_s=PATIENCE_S, round_deadline_s=2)
+    quick, slow = scripted.join("quick"), scripted.join("slow")
     quick.answer()
-    _, rounds = scripted.end(quick)
-    assert (rounds[1].sites, rounds[1].faults) == (("quick",), {"slow": "did not answer in time"})
+    wait_for(lambda: scripted.status()["round"])
+    _, rounds = scripted.end(quick, slow)
+    assert (rounds[0].sites, rounds[0].faults) == (("quick",), {"slow": "did not answer in time"})
 
 
 def test_a_revoked_site_is_refused_and_its_update_is_dropped(scripted, home):
@@ -141,13 +154,6 @@ def test_a_revoked_site_is_refused_and_its_update_is_dropped(scripted, home):
 
 
 def test_a_site_cannot_answer_for_another(scripted):
-    from flwr.app import Message
-    from flwr.proto.node_pb2 import Node
-
-    from fedct.federation.envelope import Envelope
-    from fedct.federation.fleet_connection import Connection
-    from fedct.federation.messages import Greeting, Reply
-
     _, (mayo, ucsf) = gathered(scripted, "mayo", "ucsf")
     own, other = mayo._connection, ucsf._connection
     task, _ = other._receive()
@@ -156,6 +162,10 @@ def test_a_site_cannot_answer_for_another(scripted):
         own._send(forged)
     with pytest.raises(UnreachableError, match="ended this connection"):
         Connection(own.address, own.client, Node(node_id=other.node.node_id))._send(forged)
+    with pytest.raises(httpx.HTTPStatusError, match="401"):
+        own.client.PullObject(
+            PullObjectRequest(node=other.node, run_id=task.metadata.run_id, object_id="0" * 64)
+        )
     with pytest.raises(RefusedError):
         mayo.endpoint.greet(Greeting(site="ucsf", methods=("diffuce",)))
     mayo.answer()
@@ -177,6 +187,16 @@ def test_a_new_study_starts_from_a_finished_one_which_keeps_its_model(scripted):
     status = scripted.status()
     assert status["earlier_models"] == {"001": {"corediff": str(kept)}}
     assert load_model(Path(status["model"])).provenance["initial_model"] == load_model(kept).id
+
+
+def test_updates_in_many_parts_arrive_even_if_the_parts_are_alike(scripted):
+    recipes = {"corediff": {"model": {"width": 152}, "training": {"average_steps": 0}}}
+    scripted.start(rounds=1, min_sites=2, recipes=recipes)
+    sites = [scripted.join(name) for name in ("one", "twin")]
+    for site in sites:
+        _, first = site.answer(by(STEP))
+    assert first.nbytes > 3 * CHUNK_BYTES
+    assert_moved(scripted.end(*sites)[0], first, 1)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a second loopback address")
