@@ -1,6 +1,6 @@
 """Each strategy's gain in PSNR, without the network: python benchmarks/strategies.py SITES PAIRS [NAME]...
 
-With --liar, the last site sends its change reversed and three times as long, which the checks let through.
+With --liar, the last site sends its change reversed and three times as long, and claims a million slices.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from fedct.core.training import Trainer
 from fedct.federation.global_model import GlobalModel
 from fedct.federation.strategy import StrategyName, StrategySettings
 from fedct.federation.study_settings import StudySettings
-from fedct.federation.update_checks import usual_size
+from fedct.federation.update_checks import bounded, shares, usual_size
 from fedct.federation.weights import flatten
 from fedct.workflows.score_site import score_model
 
@@ -45,17 +45,19 @@ def federate(strategy, bits, seed):
         trainer = Trainer(method, method.stages()[0], settings, device, 100 * seed + index)
         workers.append((method, trainer, data.sampler(settings, method.context_slices, device), data))
     while model.rounds_done < model.plan.rounds:
-        steps, updates = range(model.first_step, model.first_step + settings.round_steps), []
+        steps, changes, claims = range(model.first_step, model.first_step + settings.round_steps), [], {}
         for method, trainer, sampler, data in workers:
             method.load_learned_state(model.method.learned_state())
             list(trainer.run(sampler, steps, model.strategy.proximal_weight))
             change = flatten(method.learned_state()) - flatten(model.method.learned_state())
-            change *= -3 if arguments.liar and len(updates) == len(workers) - 1 else 1
-            updates.append((change.bfloat16() if bits == 16 else change, data.training_slices))
-        sizes = [change.float().square().mean().sqrt().item() / model.reach for change, _ in updates]
-        usual = usual_size(sizes, usual)
+            lies = arguments.liar and len(changes) == len(workers) - 1
+            change *= -3 if lies else 1
+            changes.append(change.bfloat16() if bits == 16 else change)
+            claims[len(claims)] = 10**6 if lies else data.training_slices
+        sizes = [change.float().square().mean().sqrt().item() / model.reach for change in changes]
+        usual, counted = usual_size(sizes, usual), shares(claims, study.max_share_ratio, study.max_share)
         largest_ratio = max(largest_ratio, max(sizes) / usual)
-        model.advance(updates)
+        model.advance([(bounded(change, sizes[n], usual), counted[n]) for n, change in enumerate(changes)])
     return model.method, largest_ratio
 
 

@@ -111,7 +111,7 @@ def status(as_json: bool) -> None:
         if (more := len(site["faults"]) - _SHOWN_FAULTS) > 0:
             lines.append(f"{name} was left out of {more} earlier round(s) too. --json lists them.")
         if site["capped"]:
-            lines.append(f"{name} claims more slices than max_share_ratio lets count.")
+            lines.append(f"{name} has more slices than one site may count for (max_share, max_share_ratio).")
     show(result, "\n".join(lines), as_json)
 
 

@@ -15,7 +15,7 @@ from fedct.federation.fleet_connection import persist
 from fedct.federation.messages import Welcome
 from fedct.federation.records import is_locked, locked
 from fedct.federation.report import send_kept_reports
-from fedct.federation.site_enrolment import Applicant, greet_as_member, unused_invitation
+from fedct.federation.site_enrolment import Applicant, announce, unused_invitation
 from fedct.federation.site_state import SiteSettings, SiteState
 from fedct.federation.site_worker import SiteWorker
 from fedct.progress import Progress, silent
@@ -79,7 +79,7 @@ def _work(state: SiteState, settings: SiteSettings, worker: SiteWorker) -> None:
     def take_part() -> None:
         nonlocal was_connected
         try:
-            _prepare(worker, settings, greet_as_member(state, settings))
+            _prepare(worker, settings, announce(state, settings))
             with state.endpoint(settings).connect() as connection:
                 was_connected = True
                 log.info("%s is connected to %s, and waits for its tasks.", state.folder.name, address)

@@ -19,7 +19,7 @@ from fedct.federation.spool import emptied
 from fedct.federation.study import Activity, Event, Study, mean_figures
 from fedct.federation.study_settings import StudySettings
 from fedct.federation.superlink import Session, SuperLink
-from fedct.federation.update_checks import CheckedUpdate, UpdateChecks, shares, usual_size
+from fedct.federation.update_checks import CheckedUpdate, UpdateChecks, bounded, shares, usual_size
 from fedct.federation.weights import base_digest, carried_state, flatten
 from fedct.storage.atomic_write import when_space_allows
 from fedct.storage.model_file import save_model
@@ -135,8 +135,11 @@ class Coordinator:
             }
             self._held_stages |= {exchange.asked(site): model.stage_index for site in updates}
             claims = {site: update.training_slices for site, update in updates.items()}
-            counted = shares(claims, self._settings.max_share_ratio)
-            model.advance([(update.change, counted[site]) for site, update in updates.items()])
+            counted = shares(claims, self._settings.max_share_ratio, self._settings.max_share)
+            usual = usual_size([update.size for update in updates.values()], last_size)
+            model.advance(
+                [(bounded(one.change, one.size, usual), counted[site]) for site, one in updates.items()]
+            )
         event = Event(
             kind="round",
             time_s=time.time(),
@@ -147,7 +150,7 @@ class Coordinator:
             faults=exchange.faults,
             duration_s=time.monotonic() - started_s,
             capped=tuple(site for site, claim in claims.items() if claim and claim > counted[site]),
-            usual_size=usual_size([update.size for update in updates.values()], last_size),
+            usual_size=usual,
         )
         when_space_allows(lambda: model.save(self._folder.checkpoint, event), self._folder.checkpoint)
         when_space_allows(lambda: self._history.add(event), self._folder.history)

@@ -61,7 +61,9 @@ class Greeting(Record):
 
     site: Name
     token: Hex | None = None  # in place of a key that is not yet enrolled; it is not spent
-    methods: tuple[Name, ...] = Field(max_length=32)  # those in which the site takes part
+    methods: tuple[Name, ...] | None = Field(
+        default=None, max_length=32
+    )  # those that it is about to take part in
 
 
 class Enrolment(Record):

@@ -23,7 +23,7 @@ class Reception:
                 self._roster.check_invitation(greeting.site, greeting.token, key)
             elif self._site(key) != greeting.site:
                 raise Refusal("unknown_site")
-            else:
+            elif greeting.methods is not None:
                 self._coordinator.limit(greeting.site, greeting.methods)
             return Welcome(authority=self._authority_pem, recipes=self._coordinator.recipes()).encode()
         if path == ENROL_PATH:

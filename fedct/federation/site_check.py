@@ -15,7 +15,8 @@ from fedct.core.methods.method import Degradation
 from fedct.core.methods.registry import method_class
 from fedct.errors import FedctError, InputError
 from fedct.federation.connection_faults import ClockError, DistrustError, RefusedError, UnreachableError
-from fedct.federation.site_enrolment import Applicant, greet_as_member, unused_invitation
+from fedct.federation.messages import Greeting
+from fedct.federation.site_enrolment import Applicant, unused_invitation
 from fedct.federation.site_policy import Shared
 from fedct.federation.site_state import SiteSettings, SiteState
 from fedct.progress import Progress, silent
@@ -118,7 +119,7 @@ def check_site(
     address = (applicant.endpoint if applicant else state.endpoint(settings)).address
     failure: FedctError | None = None
     try:
-        welcome = applicant.greet() if applicant else greet_as_member(state, settings)
+        welcome = applicant.greet() if applicant else state.endpoint(settings).greet(Greeting(site=site))
     except FedctError as error:
         failure = error
     checks |= _greeting_checks(failure, address, "invitation" if applicant else "key")

@@ -25,7 +25,6 @@ class Applicant:
     """A site with an invitation that it has not spent."""
 
     state: SiteState
-    settings: SiteSettings
     invitation: Invitation
     endpoint: Endpoint
 
@@ -34,13 +33,10 @@ class Applicant:
         pending = state.pending_key
         key = load_key(pending.read_bytes(), pending) if pending.exists() else new_key()
         address = settings.address or invitation.address
-        return cls(
-            state, settings, invitation, Endpoint(address, invitation.authority, key, state.sent.request)
-        )
+        return cls(state, invitation, Endpoint(address, invitation.authority, key, state.sent.request))
 
     def greet(self) -> Welcome:
-        site, token = self.invitation.site, self.invitation.token
-        return self.endpoint.greet(Greeting(site=site, token=token, methods=self.settings.methods))
+        return self.endpoint.greet(Greeting(site=self.invitation.site, token=self.invitation.token))
 
     def enrol(self) -> None:
         state, invitation, key_pem = self.state, self.invitation, private_pem(self.endpoint.key)
@@ -57,8 +53,8 @@ class Applicant:
         log.info("%s has enrolled. The invitation is spent, and can be deleted.", invitation.site)
 
 
-def greet_as_member(state: SiteState, settings: SiteSettings) -> Welcome:
-    """Also takes over the authority's certificate, if that has been renewed."""
+def announce(state: SiteState, settings: SiteSettings) -> Welcome:
+    """Say which methods this site takes part in, and take over the authority's certificate if it was renewed."""
     welcome = state.endpoint(settings).greet(Greeting(site=state.folder.name, methods=settings.methods))
     membership = Membership.read(state.membership)
     if is_renewal(welcome.authority, membership.authority):

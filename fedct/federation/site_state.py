@@ -99,11 +99,17 @@ class SiteState:
     ) -> tuple[SiteSettings, Preferences]:
         """Options over the file or, without a file, over what is remembered; and what to remember next."""
         given = self.remembered()
+        written = read_settings(config) if config else {}
+        if config and not written and given.keys() - {"data"}:
+            raise InputError(
+                f"{config} holds no settings, and would replace all of this site's limits. Restore the file, "
+                "or leave --config out to keep them."
+            )
         if config:  # a line that is deleted from the file, such as a low min_patients, must cease to apply
             given = {"data": given["data"]} if "data" in given else {}
         if invited:
             given.pop("address", None)  # it stood in for the last invitation's
-        layers = [(read_settings(config), config.parent)] if config else []
+        layers = [(written, config.parent)] if config else []
         for values, base in [*layers, (options or {}, Path())]:
             given |= values
             if (data := values.get("data")) is not None:

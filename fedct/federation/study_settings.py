@@ -41,6 +41,7 @@ class StudySettings:
     update_bits: Literal[16, 32] = 16
     max_norm_ratio: float = 4
     max_share_ratio: float = 5
+    max_share: float = 0.4
     address: str | None = None
     listen: str | None = None
     tracking_uri: str | None = None
@@ -56,6 +57,7 @@ class StudySettings:
         require_within(0, 30 * 86400, gather_s=self.gather_s)
         require_within(1, 30 * 86400, round_deadline_s=self.round_deadline_s)
         require_within(1, 1e9, max_norm_ratio=self.max_norm_ratio, max_share_ratio=self.max_share_ratio)
+        require_within(0.34, 1, max_share=self.max_share)
         for address in (self.address, self.listen):
             if address is not None:
                 Address.parse(address)

@@ -3,6 +3,7 @@
 Its sender is settled before: a reply belongs to the connection that was asked, whose key is on the roster.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +15,15 @@ from fedct.federation.envelope import Envelope
 from fedct.federation.global_model import GlobalModel
 from fedct.federation.messages import HeldOutScores, Reply
 from fedct.federation.spool import SpooledChange
+from fedct.federation.strategy import Change
 from fedct.federation.weights import layout_digest, unflatten
 
 # Sizes are a change's RMS over the round's summed learning rates. With their settings here, a step of Adam moves a
 # tensor by at most 2.35 learning rates and one of Muon by less than 1; rounding can at most double that.
 _LARGEST_SIZE = 5.0
 _FIRST_USUAL_SIZE = 0.25  # until a stage has had a round
+# With at most 40% of the vote, one site then pulls with 0.5 usual norms against the others' 0.6.
+_CLIP_RATIO = 1.25
 _MOST_SLICES = 10**7
 
 
@@ -75,7 +79,30 @@ def usual_size(sizes: list[float], last_round: float | None) -> float:
     return median_high([*sizes, last_round or _FIRST_USUAL_SIZE])
 
 
-def shares(claims: Mapping[str, int | None], max_ratio: float) -> dict[str, float]:
-    """Each site's slices, up to `max_ratio` times the median. A site that withholds its count gets the median."""
+def bounded(change: Change, size: float, usual: float) -> Change:
+    """The change, scaled down if it is clearly longer than usual. Sound sites differ by less."""
+    return _Scaled(change, _CLIP_RATIO * usual / size) if size > _CLIP_RATIO * usual > 0 else change
+
+
+def shares(claims: Mapping[str, int | None], max_ratio: float, max_share: float) -> dict[str, float]:
+    """Each site's slices, up to `max_ratio` times the median and, among three or more, `max_share` of the total.
+
+    A site that withholds its count gets the median.
+    """
     usual = median_low([claim for claim in claims.values() if claim] or [1])
-    return {site: min(claim or usual, max_ratio * usual) for site, claim in claims.items()}
+    counts = {site: min(claim or usual, max_ratio * usual) for site, claim in claims.items()}
+    ordered, most = sorted(counts.values(), reverse=True), math.inf
+    for capped in range(1, len(ordered) if len(ordered) > 2 else 0):
+        if ordered[capped - 1] <= max_share * sum(min(count, most) for count in ordered):
+            break
+        most = max_share * sum(ordered[capped:]) / (1 - capped * max_share)
+    return {site: min(count, most) for site, count in counts.items()}
+
+
+@dataclass(frozen=True)
+class _Scaled:
+    change: Change
+    factor: float
+
+    def __getitem__(self, span: slice) -> torch.Tensor:
+        return self.factor * self.change[span].float()

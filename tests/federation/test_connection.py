@@ -20,7 +20,7 @@ from fedct.federation.rate_limit import RateLimit
 from fedct.federation.roster import RosterFile, invite_site, revoke_site
 from fedct.federation.server_folder import ServerFolder
 from fedct.federation.site_check import check_site
-from fedct.federation.site_enrolment import Applicant, greet_as_member
+from fedct.federation.site_enrolment import Applicant, announce
 from fedct.federation.site_state import Membership, SiteSettings, SiteState
 from fedct.storage.home import SiteFolder
 from tests.federation.machines import ScriptedSite, free_address, wait_for
@@ -173,7 +173,7 @@ def test_a_kill_during_enrolment_does_not_waste_the_invitation(invitation, monke
         patch.setattr(Membership, "write", killed)
         enrolled(invitation)
     state = enrolled(invitation)
-    assert greet_as_member(state, SiteSettings()).recipes and not state.pending_key.exists()
+    assert announce(state, SiteSettings()).recipes and not state.pending_key.exists()
 
 
 def test_a_site_picks_up_the_renewed_authority_and_no_other(
@@ -181,7 +181,7 @@ def test_a_site_picks_up_the_renewed_authority_and_no_other(
 ):
     ageing = authority_lasting(3, waiting_server, monkeypatch)
     state = enrolled(invitation.model_copy(update={"authority": ageing}))
-    greet_as_member(state, SiteSettings())
+    announce(state, SiteSettings())
     assert Membership.read(state.membership).authority == invitation.authority != ageing
     stranger = Authority(tmp_path).certificate_pem
     assert not is_renewal(stranger, ageing) and not is_renewal(invitation.authority + stranger, ageing)

@@ -116,15 +116,18 @@ def test_of_two_sites_the_last_round_tells_which_has_the_wrong_norm(scripted):
         bad[0].answer(by(step))
     final, rounds = scripted.end(good, *bad)
     assert [event.sites for event in rounds[1:]] == [("bad", "good"), ("good",)]
-    assert_moved(final, first, 2.5)
+    assert (
+        2.3 * STEP < (final - first).min() <= (final - first).max() < 2.5 * STEP
+    )  # round 2 is a little shortened
 
 
-@pytest.mark.parametrize(("strategy", "moved"), [("fedavg", (2 - 5 * 3) / 7), ("median", 1)])
-def test_a_claimed_weight_is_capped_and_the_median_outvotes_a_plausible_lie(scripted, strategy, moved):
-    first, sites = gathered(scripted, "sound", "shy", "liar", strategy=strategy)
-    for site, step, slices in zip(sites, (STEP, STEP, -3 * STEP), (10, None, 10**6), strict=True):
-        site.answer(by(step), slices)
-    assert_moved(scripted.end(*sites)[0], first, moved)
+@pytest.mark.parametrize(("strategy", "moved"), [("fedavg", 0.6 - 0.4 * 1.25), ("median", 1)])
+def test_a_site_that_lies_within_the_checks_cannot_reverse_a_round(scripted, strategy, moved):
+    scripted.start(rounds=1, min_sites=3, strategy=strategy)
+    sites = [scripted.join(name) for name in ("sound", "shy", "liar")]
+    for site, step, slices in zip(sites, (8 * STEP, 8 * STEP, -24 * STEP), (10, None, 10**6), strict=True):
+        _, first = site.answer(by(step), slices)
+    assert_moved(scripted.end(*sites)[0], first, 8 * moved)
     assert [name for name, site in scripted.status()["sites"].items() if site["capped"]] == ["liar"]
 
 

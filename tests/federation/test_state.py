@@ -185,6 +185,9 @@ def test_a_site_remembers_its_options_until_a_file_replaces_them(site, tmp_path)
     assert site.settings(config, {"max_slices": 7})[0] == expected
     config.write_text("data: scans")
     assert site.settings(config)[0].data == tmp_path / "scans"
+    config.write_text("")
+    with pytest.raises(InputError, match="holds no settings"):
+        site.settings(config)
     config.write_text('data: ""')
     with pytest.raises(InputError, match="must be a folder's path"):
         site.settings(config)

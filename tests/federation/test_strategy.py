@@ -6,6 +6,7 @@ from fedct.federation.global_model import GlobalModel
 from fedct.federation.strategy import StrategySettings, build_strategy
 from fedct.federation.study import Event
 from fedct.federation.study_settings import StudySettings
+from fedct.federation.update_checks import shares
 from fedct.federation.weights import flatten
 
 
@@ -25,6 +26,23 @@ def test_the_median_is_numpys_across_blocks_whatever_the_shares(sites):
     updates = [(change, 10**index) for index, change in enumerate(changes)]
     result = build_strategy(StrategySettings("median")).step({"w": torch.zeros(1_100_003)}, updates)
     assert np.array_equal(result["w"], np.median(changes, axis=0))
+
+
+@pytest.mark.parametrize(
+    ("claims", "max_share", "expected"),
+    [
+        ((300, 100), 0.4, (300, 100)),
+        ((9000, 100), 0.4, (500, 100)),
+        ((None, None), 0.4, (1, 1)),
+        ((30, 28, 24), 0.4, (30, 28, 24)),
+        ((900, 150, None), 0.4, (200, 150, 150)),
+        ((1000, 1000, 10), 0.4, (20, 20, 10)),
+        ((1000, 1000, 10), 1, (1000, 1000, 10)),
+        ((1000, 1000, 10), 0.5, (1000, 1000, 10)),
+    ],
+)
+def test_no_site_counts_for_more_than_its_limit(claims, max_share, expected):
+    assert tuple(shares(dict(enumerate(claims)), 5, max_share).values()) == pytest.approx(expected)
 
 
 def test_only_fedprox_pulls_the_sites_towards_the_global_weights():
