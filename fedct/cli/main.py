@@ -23,6 +23,7 @@ _COMMANDS = (
     "train",
     "evaluate",
     "data",
+    "privacy",
     "model",
     "pacs",
     "ui",

@@ -9,3 +9,9 @@ model_option = click.option("--model", type=PATH, help="A model file, in place o
 method_option = click.option("--method", help="corediff for low-dose CT, or diffuce for cone-beam CT.")
 device_option = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
 sampling_steps_option = click.option("--steps", type=int, help="Sampling steps; by default the model's own.")
+epsilon_option = click.option(
+    "--epsilon", type=float, help="Train with this privacy budget for each patient."
+)
+cohort_option = click.option(
+    "--cohort", help="Names the ledger that pays, for a site with several sets of patients."
+)

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from fedct.cli.options import device_option, method_option
+from fedct.cli.options import cohort_option, device_option, epsilon_option, method_option
 from fedct.cli.output import PATH, json_option, progress_display, show, table
 
 
@@ -18,6 +18,9 @@ from fedct.cli.output import PATH, json_option, progress_display, show, table
     "--dose", "dose_fraction", type=float, help="Dose to simulate for routine scans.  [default: 0.25]"
 )
 @click.option("--seed", type=int, help="[default: 0]")
+@epsilon_option
+@click.option("--site", help="With --epsilon: whose ledger pays; by default the only site's.")
+@cohort_option
 @click.option("--config", type=PATH, help="A YAML file of further settings.")
 @device_option
 @json_option
@@ -28,6 +31,11 @@ def command(as_json: bool, **options: Any) -> None:
     with progress_display() as progress:
         result = train(**options, progress=progress)
     lines = [f"Wrote {result.model} after {result.steps} steps in {result.training_s:.0f} s."]
+    if spent := result.privacy:
+        lines.append(
+            f"It cost epsilon {spent.study_epsilon:.3g} for each {spent.unit}, at delta {spent.delta:g}; "
+            f"the cohort has spent {spent.epsilon:.3g}. That covers the model file, not these lines."
+        )
     if scores := result.scores:
         rows = [
             [name, f"{one.psnr:.2f}", f"{one.ssim:.4f}", f"{one.rmse:.1f}"]
@@ -39,4 +47,4 @@ def command(as_json: bool, **options: Any) -> None:
         lines.append(table([["", "PSNR dB", "SSIM", "RMSE HU"], *rows]))
     else:
         lines.append("No patient was held out, so there are no scores.")
-    show(asdict(result), "\n".join(lines), as_json)
+    show(asdict(result) | {"epsilon": result.privacy and result.privacy.epsilon}, "\n".join(lines), as_json)

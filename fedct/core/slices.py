@@ -78,8 +78,7 @@ class PatchSampler:
             level_hu = torch.cat(
                 [F.avg_pool2d(part.float(), _CELL_PX, ceil_mode=True) for part in one.reference_hu.split(16)]
             )
-            weight = torch.where(level_hu > AIR_HU + 100, 1.0, _AIR_WEIGHT)
-            weight[level_hu.isnan()] = 1e-3  # cells that touch padding
+            weight = patch_weights(level_hu)
             cells.append(weight.nonzero() + torch.tensor([len(starts), 0, 0]))
             weights.append((weight.double() / weight.sum()).flatten())
             for index in range(count):
@@ -93,12 +92,29 @@ class PatchSampler:
             offset += one.reference_hu.numel()
         self._starts, self._facts = torch.tensor(starts, device=device), torch.tensor(facts, device=device)
         self._cells, self._cumulative = torch.cat(cells).to(device), torch.cat(weights).cumsum(0).to(device)
+        self._ends = torch.tensor([0, *map(len, cells)], device=device).cumsum(0)
 
     def draw(self, count: int, rng: torch.Generator) -> SlicePairs:
+        places = torch.rand(count, generator=rng, device=rng.device) * self._cumulative[-1]
+        return self._cut(self._cells[torch.searchsorted(self._cumulative, places)], rng)
+
+    def draw_each(self, rng: torch.Generator) -> SlicePairs:
+        """One patch of each series, in their order."""
+        first, last = self._ends[:-1], self._ends[1:] - 1
+        # Each series' weights add up to 1. Rounding must never give one patient's patch to the next.
+        places = torch.arange(len(first), device=rng.device) + torch.rand(
+            len(first), generator=rng, device=rng.device
+        )
+        return self._cut(
+            self._cells[torch.searchsorted(self._cumulative, places.double()).clamp(first, last)], rng
+        )
+
+    def _cut(self, cell: Tensor, rng: torch.Generator) -> SlicePairs:
+        count = len(cell)
+
         def uniform(*shape: int) -> Tensor:
             return torch.rand(count, *shape, generator=rng, device=rng.device)
 
-        cell = self._cells[torch.searchsorted(self._cumulative, uniform() * self._cumulative[-1])]
         stride = torch.randint(len(_NEIGHBOUR_STRIDES), (count,), generator=rng, device=rng.device)
         facts, starts = self._facts[cell[:, 0]], self._starts[cell[:, 0], stride]
         shape = facts[:, :2].long()
@@ -138,6 +154,11 @@ class PatchSampler:
         degraded_hu = with_noise(clean_hu, own_noise_hu * (1 / dose - 1).sqrt() * valid, floor_hu)
         level_hu = (own_noise_hu.square() / dose).mean((1, 2, 3)).sqrt()
         return SlicePairs(degraded_hu, clean_hu[:, self._reach, None], valid[:, self._reach, None], level_hu)
+
+
+def patch_weights(level_hu: Tensor) -> Tensor:
+    """How often a patch should land in cells of these levels. NaN marks those that touch padding."""
+    return torch.where(level_hu > AIR_HU + 100, 1.0, torch.where(level_hu.isnan(), 1e-3, _AIR_WEIGHT))
 
 
 def _sharpen(image: Tensor, amount: Tensor) -> Tensor:

@@ -139,7 +139,7 @@ def _decoded(path: str, stamp: str, pixels_at: int | None, frame: int) -> bytes:
     return get_decoder(syntax).as_array(encapsulate([stream]), **alone)[0].tobytes()
 
 
-@lru_cache(maxsize=1)  # for the next frame of the same file
+@lru_cache(maxsize=4)  # for the next frame of the same file, or of its copies
 def _dataset(path: str, stamp: str, with_pixels: bool) -> pydicom.Dataset:
     return pydicom.dcmread(path, stop_before_pixels=not with_pixels, force=True)
 

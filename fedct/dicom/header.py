@@ -14,6 +14,7 @@ MAX_FRAMES = 20_000
 RESTORED_MARK = "FEDCT_RESTORED"
 """In Image Type, which outlives both an archive and de-identification."""
 CONE_BEAM_MARK = "FEDCT_CBCT"
+RESEARCH_LABEL = "RESEARCH ONLY"
 VOLUME = "volume"
 """Stands for the transfer syntax of a NIfTI or MetaImage file."""
 
@@ -74,6 +75,7 @@ class Shared:
     coding: PixelCoding
     storage: Storage
     description: str
+    from_fedct: bool = False  # of a volume: fedct wrote it, so it is in HU as it stands
 
 
 class Header(NamedTuple):

@@ -45,7 +45,7 @@ class _Entry:
     stamp: Stamp
     headers: list[Header]
     refusal: tuple[str, str | None] | None = None  # the reason, and the series
-    digests: dict[str, str] = field(
+    digests: dict[str, tuple[str, list[int]]] = field(
         default_factory=dict
     )  # by frame and intercept, which a manifest can change
 
@@ -88,7 +88,7 @@ class Index:
             raise refusal
         return entry.headers
 
-    def digest(self, header: Header) -> str:
+    def digest(self, header: Header) -> tuple[str, list[int]]:
         """As `pixel_digest`."""
         digests = self._seen[header.file].digests if header.file in self._seen else {}
         if (key := f"{header.frame} {header.shared.coding.intercept}") not in digests:

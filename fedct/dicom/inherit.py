@@ -15,6 +15,7 @@ from fedct.dicom.header import Header
 
 log = logging.getLogger(__name__)
 
+_AS_STORED = frozenset(map(tag_for_keyword, ("PatientName", "PatientID")))
 _STALE = frozenset(
     map(
         tag_for_keyword,
@@ -43,7 +44,12 @@ def _copied(source: Dataset, path: Path) -> Dataset:
     for tag in source.keys():  # noqa: SIM118 (iterating a dataset parses every element)
         if tag.group >= 8 and tag.element and dictionary_has_tag(tag) and tag not in _STALE:
             try:
-                dataset.add(_valid(source[tag], path))
+                raw = source.get_item(tag)
+                # An archive matches these bytes, and a mislabelled character set would garble them on the way.
+                if tag in _AS_STORED and isinstance(raw.value, bytes) and not raw.value.isascii():
+                    dataset.add_new(tag, dictionary_VR(tag), raw.value)
+                else:
+                    dataset.add(_valid(source[tag], path))
             except Exception:  # one bad value is no reason to refuse a series
                 _report_malformed(path.parent, tag)
     return dataset

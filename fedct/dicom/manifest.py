@@ -2,8 +2,9 @@
 
 import logging
 import os
-from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,23 +15,26 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 MANIFEST_NAME = "fedct-manifest.yaml"
+NAMED = "manifest "
+"""Goes before a name that a manifest gives, to keep it apart from Patient IDs."""
+_Paths = tuple[str | int, ...] | str | int | None  # YAML takes a folder such as 2019 for a number
 
 
 @dataclass(frozen=True)
 class _Pair:
-    degraded: str
-    reference: str
+    degraded: str | int
+    reference: str | int
 
 
 @dataclass(frozen=True)
 class _Written:
-    exclude: tuple[str, ...] = ()
-    patients: dict[str | int, tuple[str, ...] | str] = field(default_factory=dict)
-    pairs: tuple[_Pair, ...] = ()
-    cone_beam: tuple[str, ...] = ()
-    not_cone_beam: tuple[str, ...] = ()
-    offset_hu: dict[str, float] = field(default_factory=dict)
-    held_out: tuple[str, ...] = ()
+    exclude: _Paths = None
+    patients: dict[str | int, _Paths] | None = None
+    pairs: tuple[_Pair, ...] | None = None
+    cone_beam: _Paths = None
+    not_cone_beam: _Paths = None
+    offset_hu: dict[str | int, float] | None = None
+    held_out: _Paths = None
 
 
 @dataclass(frozen=True)
@@ -45,12 +49,13 @@ class Manifest:
     held_out: dict[str, bool] = field(default_factory=dict)
     pairs: tuple[tuple[str, str], ...] = ()  # degraded, reference
 
-    def amend(self, file: str, shared: Shared) -> Shared:
-        if (patient := said_of(file, self.patients)) is not None:
-            shared = replace(shared, identity=Identity(patient.casefold(), "", "", ""))
+    def amend(self, file: str, shared: Shared, named_copy: str | None) -> Shared:
+        """`named_copy` is any file of the same series whose patient the manifest names."""
+        if patient := said_of(file, self.patients) or (named_copy and said_of(named_copy, self.patients)):
+            shared = replace(shared, identity=Identity(NAMED + patient.casefold(), "", "", ""))
         if (cone_beam := said_of(file, self.cone_beam)) is not None:
             shared = replace(shared, protocol=replace(shared.protocol, cone_beam=cone_beam))
-        if offset_hu := said_of(file, self.offset_hu):
+        if (offset_hu := said_of(file, self.offset_hu)) and not shared.from_fedct:
             if shared.storage.syntax != VOLUME:
                 raise InputError(
                     f"{self.path}: offset_hu covers {file}, but is only for NIfTI and MetaImage."
@@ -64,18 +69,18 @@ class Manifest:
 def said_of(file: str, table: dict[str, T]) -> T | None:
     if not table:
         return None
-    name = _absolute(file)
-    while name and name not in table:
-        name = name.rpartition(os.sep)[0]
-    return table.get(name)
+    for name in _spellings(file):
+        while name and name not in table:
+            name = name.rpartition(os.sep)[0]
+        if name:
+            return table[name]
+    return None
 
 
 def find_manifest(images: Path) -> Manifest:
     """The nearest one, in the folder of the images or above it: an export may be read-only."""
-    start = Path(_absolute(images))
-    path = next(
-        (one for folder in (start, *start.parents) if (one := folder / MANIFEST_NAME).is_file()), None
-    )
+    folders = (folder for start in map(Path, _spellings(images)) for folder in (start, *start.parents))
+    path = next((one for folder in folders if (one := folder / MANIFEST_NAME).is_file()), None)
     if path is None:
         return Manifest()
     from fedct.config import parse_settings, read_settings
@@ -83,50 +88,56 @@ def find_manifest(images: Path) -> Manifest:
     log.info("Following %s.", path)
     written = parse_settings(_Written, read_settings(path), str(path))
 
-    def matches(pattern: str) -> list[str]:
+    def matches(name: str | int) -> list[Path]:
         # A name that exists is itself, even if it has brackets.
-        literal = path.parent / pattern.replace("\\", "/")
-        wild = not literal.exists() and not Path(pattern).is_absolute()
-        found = sorted(path.parent.glob(pattern)) if wild else [literal] * literal.exists()
+        literal = path.parent / (pattern := str(name).replace("\\", "/"))
+        found = [literal] * literal.exists()
+        if not found and not Path(pattern).is_absolute():
+            with suppress(ValueError):  # ** is only a whole part of a path
+                found = sorted(path.parent.glob(pattern))
         if not pattern.strip() or not found:
             raise InputError(
-                f"{path} names {pattern!r}, but there is no such file or folder. Correct or remove it."
+                f"{path} names {name!r}, but there is no such file or folder. Correct or remove it."
             )
-        return [_absolute(one) for one in found]
+        return found
 
-    def table(entries: Iterable[tuple[str, T]]) -> dict[str, T]:
+    def table(*entries: tuple[_Paths, T]) -> dict[str, T]:
         said: dict[str, T] = {}
-        for pattern, value in entries:
-            for name in matches(pattern):
+        for names, value in entries:
+            listed = names if isinstance(names, tuple) else [] if names is None else [names]
+            for name in (
+                spelling for entry in listed for one in matches(entry) for spelling in _spellings(one)
+            ):
                 if said.setdefault(name, value) != value:
                     raise InputError(f"{path} says two different things of {name}. Remove one.")
         return said
 
-    def single(pattern: str) -> str:
-        if len(found := matches(pattern)) > 1:
+    def single(name: str | int) -> str:
+        if len(found := matches(name)) > 1:
             raise InputError(
-                f"{path}: {pattern!r} matches {len(found)} paths, but a pair needs one on each side."
+                f"{path}: {name!r} matches {len(found)} paths, but a pair needs one on each side."
             )
-        return found[0]
+        return _spellings(found[0])[-1]
 
-    if not all(abs(offset_hu) <= 1e5 for offset_hu in written.offset_hu.values()):
+    offsets_hu = written.offset_hu or {}
+    if not all(abs(offset_hu) <= 1e5 for offset_hu in offsets_hu.values()):
         raise InputError(f"{path}: each offset_hu must be between -100000 and 100000.")
     return Manifest(
         path,
-        table((pattern, True) for pattern in written.exclude),
-        table(
-            (pattern, str(name))
-            for name, patterns in written.patients.items()
-            for pattern in ([patterns] if isinstance(patterns, str) else patterns)
-        ),
-        table(
-            [*((one, True) for one in written.cone_beam), *((one, False) for one in written.not_cone_beam)]
-        ),
-        table(written.offset_hu.items()),
-        table((pattern, True) for pattern in written.held_out),
-        tuple((single(pair.degraded), single(pair.reference)) for pair in written.pairs),
+        table((written.exclude, True)),
+        table(*((names, str(patient)) for patient, names in (written.patients or {}).items())),
+        table((written.cone_beam, True), (written.not_cone_beam, False)),
+        table(*offsets_hu.items()),
+        table((written.held_out, True)),
+        tuple((single(pair.degraded), single(pair.reference)) for pair in written.pairs or ()),
     )
 
 
-def _absolute(path: str | Path) -> str:
-    return os.path.abspath(path)  # noqa: PTH100 (links stay as the user sees them)
+@lru_cache(maxsize=1)  # each table asks in turn
+def _resolved(name: str) -> str:
+    return os.path.realpath(name)
+
+
+def _spellings(path: str | Path) -> tuple[str, str]:
+    """As the user sees it, and without its links."""
+    return (name := os.path.abspath(path)), _resolved(name)  # noqa: PTH100

@@ -2,11 +2,14 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from fedct.dicom.header import Identity
 
 _Clue = tuple[str, ...]
+K = TypeVar("K")
+C = TypeVar("C", str, _Clue)
 _PLACEHOLDER_ID = re.compile(r"anon(ym(ous|i[sz]ed)?)?|unknown|none|no.?id|removed")
 # The 2016 Mayo Clinic challenge names each series apart, as L067_FD_3_1 and L067_QD_3_1.
 _MAYO_NAME = re.compile(r"(l\d{3})[ _][fq]d[ _].*")
@@ -16,20 +19,25 @@ def patient_keys(identities: Iterable[Identity]) -> dict[Identity, str]:
     """An opaque key for each, equal wherever a chain of shared clues links two of them."""
     people = {identity: _plain(identity) for identity in identities}
     names_without_id = {person.name for person in people.values() if not person.patient_id}
-    leaders: dict[_Clue, _Clue] = {}
+    clues = {identity: _clues(person, names_without_id) for identity, person in people.items()}
+    # An ID sorts first, so the key survives new studies of the patient.
+    return {identity: key_for(*clue) for identity, clue in leading_clues(clues).items()}
 
-    def leader(clue: _Clue) -> _Clue:
+
+def leading_clues(clues: Mapping[K, Sequence[C]]) -> dict[K, C]:
+    """For each, the least clue of all those to which a chain of shared clues links it."""
+    leaders: dict[C, C] = {}
+
+    def leader(clue: C) -> C:
         while (above := leaders.setdefault(clue, clue)) != clue:
             leaders[clue] = leaders[above]  # shortens the next search
             clue = above
         return clue
 
-    clues = {identity: _clues(person, names_without_id) for identity, person in people.items()}
     for linked in clues.values():
         roots = [leader(clue) for clue in linked]
-        # The least clue leads, and an ID sorts first: the key then survives new studies of the patient.
         leaders.update(dict.fromkeys(roots, min(roots)))
-    return {person: key_for(*leader(linked[0])) for person, linked in clues.items()}
+    return {owner: leader(linked[0]) for owner, linked in clues.items()}
 
 
 def is_named(identity: Identity) -> bool:

@@ -32,6 +32,14 @@ _CONE_BEAM_WORDS = re.compile(
 _NOT_SLICES = {"LOCALIZER": "a scout view, not a slice"} | dict.fromkeys(
     ("SCREEN SAVE", "DOSE_INFO", "CT_SOM5 PROT"), "a screenshot or dose report, not a slice"
 )
+_SLAB_PROJECTION = re.compile(r"(\w+ )?(MIP|MINIP)( \w+)?|MAXIMUM|MINIMUM")
+_OTHER_QUANTITIES = (
+    "EFF_ATOMIC_NUM",
+    "ELECTRON_DENSITY",
+    "MAT_SPECIFIC",
+    "MAT_FRACTIONAL",
+    "MAT_VALUE_BASED",
+)
 
 
 def _tags(keywords: str) -> dict[str, int]:
@@ -160,6 +168,10 @@ def _parse_shared(syntax: str, values: tuple[bytes | None, ...]) -> Shared:
     for value in image_type:
         if value in _NOT_SLICES:
             raise Unusable(_NOT_SLICES[value])
+        if _SLAB_PROJECTION.fullmatch(value):
+            raise Unusable("a projection through a slab, not a slice")
+        if value in _OTHER_QUANTITIES and fields.text("RescaleType").upper() != "HU":
+            raise Unusable("a map of another quantity than HU")
     if not fields.text("SeriesInstanceUID"):
         raise _invalid("SeriesInstanceUID")
     storage = _storage(fields, syntax)

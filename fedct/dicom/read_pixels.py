@@ -7,6 +7,7 @@ import os
 import numpy as np
 from pydicom import uid
 
+from fedct.core.hounsfield import AIR_HU
 from fedct.dicom.decoder import decode
 from fedct.dicom.elements import DAMAGED, Stamp, Unusable, stamp
 from fedct.dicom.header import VOLUME, Header
@@ -25,9 +26,15 @@ def read_stored(header: Header) -> Stored:
         raise Unusable(f"cannot be read ({error.strerror})") from None
 
 
-def pixel_digest(header: Header) -> str:
-    """Equal for slices of equal HU, however they are stored. Raises Unusable."""
-    return hashlib.sha256(header.shared.coding.to_hu(read_stored(header)).tobytes()).hexdigest()[:32]
+def pixel_digest(header: Header) -> tuple[str, list[int]]:
+    """A hash, equal for slices of equal HU however they are stored; and a few means, close for a lossy copy."""
+    hu = header.shared.coding.to_hu(read_stored(header))
+    seen_hu = np.nan_to_num(hu, nan=AIR_HU).clip(AIR_HU, 1e5)
+    bands = (band for band in np.array_split(seen_hu, 4) if band.size)
+    means_hu = [
+        round(float(part.mean())) for band in bands for part in np.array_split(band, 4, 1) if part.size
+    ]
+    return hashlib.sha256(hu.tobytes()).hexdigest()[:32], means_hu
 
 
 def needs_decoding(header: Header) -> bool:

@@ -4,18 +4,19 @@ import logging
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 from fedct.dicom.elements import Unusable
 from fedct.dicom.files import is_directory_file, list_files, listed_files
-from fedct.dicom.header import VOLUME, Header, Identity, Shared
+from fedct.dicom.header import VOLUME, Header, Shared
 from fedct.dicom.index import Index
 from fedct.dicom.manifest import MANIFEST_NAME, Manifest, find_manifest, said_of
-from fedct.dicom.patients import patient_keys
+from fedct.dicom.patients import leading_clues, patient_keys
 from fedct.dicom.read_pixels import needs_decoding
 from fedct.dicom.series import Series, UnusableImage, refusing
 from fedct.dicom.stacks import Skipped, build_stacks
 from fedct.dicom.volume_file import describe_volume, is_volume
-from fedct.dicom.volume_names import case_names
+from fedct.dicom.volume_names import volume_identities
 from fedct.errors import InputError
 from fedct.progress import Progress, silent, tracked
 
@@ -28,11 +29,17 @@ class Found:
     skipped: Skipped = field(default_factory=list)  # each file or folder left out, with the reason
     skipped_series: dict[Path, str] = field(default_factory=dict)  # of those that are images or reports
     manifest: Manifest = field(default_factory=Manifest)
+    held_out: set[str] = field(default_factory=set)  # the patients whom the manifest holds out
 
 
-def find_series(path: Path, progress: Progress = silent, *, index: Index | None = None) -> Found:
+Decode = Literal["nothing", "volumes", "all"]
+
+
+def find_series(
+    path: Path, progress: Progress = silent, *, index: Index | None = None, decode: Decode = "nothing"
+) -> Found:
     """As `survey`, but finding nothing is an error, and what is skipped and any gap are logged."""
-    found = survey(path, progress, index=index)
+    found = survey(path, progress, index=index, decode=decode)
     if not found.series:
         if [skipped for skipped, _ in found.skipped] == [path]:
             raise UnusableImage(*found.skipped[0])
@@ -47,11 +54,18 @@ def find_series(path: Path, progress: Progress = silent, *, index: Index | None 
 
 
 def survey(
-    path: Path, progress: Progress = silent, *, index: Index | None = None, decode: bool = False
+    path: Path, progress: Progress = silent, *, index: Index | None = None, decode: Decode = "nothing"
 ) -> Found:
-    """Index a file, a DICOMDIR or a folder tree. With `decode`, also find damage inside compressed pixels."""
+    """Index a file, a DICOMDIR or a folder tree. What it is told to `decode` is checked for damage inside."""
     found = Found(manifest=find_manifest(path))
-    _gather(_files(path, found.skipped), found, index or Index(path), progress, decode)
+    files = _files(path, found.skipped)
+    for file in (file for file in files if file.endswith(MANIFEST_NAME)):
+        if not (found.manifest.path and found.manifest.path.samefile(file)):
+            raise InputError(
+                f"{file} lies below {path}, where it would not be followed. Name its folder, or move what it says "
+                f"into one {MANIFEST_NAME} in {path}."
+            )
+    _gather(files, found, index or Index(path), progress, decode)
     return found
 
 
@@ -69,7 +83,11 @@ def slice_in_series(file: Path) -> tuple[Series, int]:
             if Path(one) != file and not is_volume(one)
         )
         _gather(
-            [str(file), *beside], whole := Found(manifest=found.manifest), Index(file.parent), silent, False
+            [str(file), *beside],
+            whole := Found(manifest=found.manifest),
+            Index(file.parent),
+            silent,
+            "nothing",
         )
         own = next((series for series in whole.series if file in series.paths), own)
         return own, own.paths.index(file)
@@ -107,7 +125,7 @@ def _files(path: Path, skipped: Skipped) -> list[str]:
         return listed_files(path, skipped) if is_directory_file(path) else [str(path)]
 
 
-def _gather(files: list[str], found: Found, index: Index, progress: Progress, decode: bool) -> None:
+def _gather(files: list[str], found: Found, index: Index, progress: Progress, decode: Decode) -> None:
     headers: list[Header] = []
     for file in tracked(files, "Reading headers", len(files), progress):
         try:
@@ -118,17 +136,44 @@ def _gather(files: list[str], found: Found, index: Index, progress: Progress, de
             if not file.endswith(MANIFEST_NAME):
                 _skip(file, str(reason), reason.series, found)
     headers = _amended(headers, found)
-    if decode:
-        headers = _decodable(headers, index, found, progress)
+    headers = _decodable(headers, index, found, progress, decode)
     stacks = sorted(build_stacks(headers, index.digest, found.skipped), key=lambda stack: stack[0].file)
-    patients = patient_keys(stack[0].shared.identity for stack in stacks)
+    patients = _patients(stacks)
     seen: Counter[str] = Counter()
-    for stack in stacks:
-        shared = stack[0].shared
-        seen[shared.series_uid] += 1
-        uid = shared.series_uid + (f"-{seen[shared.series_uid]}" if seen[shared.series_uid] > 1 else "")
-        found.series.append(Series(uid, patients[shared.identity], tuple(stack)))
+    for stack, patient in zip(stacks, patients, strict=True):
+        uid = stack[0].shared.series_uid
+        seen[uid] += 1
+        found.series.append(Series(f"{uid}-{seen[uid]}" if seen[uid] > 1 else uid, patient, tuple(stack)))
+    if found.manifest.held_out:  # by every copy of a series, not only the one that was kept
+        chosen = {
+            header.shared.series_uid for header in headers if said_of(header.file, found.manifest.held_out)
+        }
+        found.held_out.update(
+            one.patient for one in found.series if one.headers[0].shared.series_uid in chosen
+        )
     found.skipped[:] = sorted(set(found.skipped))
+
+
+def _patients(stacks: list[list[Header]]) -> list[str]:
+    """A volume that lies exactly where a DICOM series does is taken for its conversion, unless a manifest names it."""
+
+    def place(stack: list[Header]) -> str:
+        return str(
+            (stack[0].shared.grid.shape, [round(mm) for one in (stack[0], stack[-1]) for mm in one.corner_mm])
+        )
+
+    keys = patient_keys(stack[0].shared.identity for stack in stacks)
+    kinds = [(stack, stack[0].shared.storage.syntax == VOLUME) for stack in stacks]
+    unnamed = {place(stack) for stack, volume in kinds if volume and stack[0].shared.identity.name}
+    converted = unnamed & {place(stack) for stack, volume in kinds if not volume} if unnamed else set()
+    clues = {
+        number: [
+            keys[stack[0].shared.identity],
+            *([f"~{place(stack)}"] if converted and place(stack) in converted else []),
+        ]
+        for number, stack in enumerate(stacks)
+    }
+    return list(leading_clues(clues).values())
 
 
 def _skip(file: str, reason: str, series: str | None, found: Found) -> None:
@@ -139,28 +184,34 @@ def _skip(file: str, reason: str, series: str | None, found: Found) -> None:
 
 def _amended(headers: list[Header], found: Found) -> list[Header]:
     """With what the paths of volumes and the manifest add."""
-    cases = case_names({header.file for header in headers if header.shared.storage.syntax == VOLUME})
+    cases = volume_identities({header.file for header in headers if header.shared.storage.syntax == VOLUME})
     if not cases and not found.manifest.path:
         return headers
     voxel_files = {describe_volume(file).data for file in cases if file.lower().endswith(".mhd")}
     found.skipped[:] = [entry for entry in found.skipped if entry[0] not in voxel_files]
+    # Whose a series is holds for its copies elsewhere too.
+    named = {one.shared.series_uid: one.file for one in headers if said_of(one.file, found.manifest.patients)}
     amended: dict[tuple[str, int], Shared] = {}
     for header in headers:
         if (key := (header.file, id(header.shared))) not in amended:
             shared = header.shared
             if header.file in cases:
-                shared = replace(shared, identity=Identity(cases[header.file], "", "", ""))
-            amended[key] = found.manifest.amend(header.file, shared)
+                shared = replace(shared, identity=cases[header.file])
+            amended[key] = found.manifest.amend(header.file, shared, named.get(shared.series_uid))
     return [header._replace(shared=amended[header.file, id(header.shared)]) for header in headers]
 
 
-def _decodable(headers: list[Header], index: Index, found: Found, progress: Progress) -> list[Header]:
-    # A volume is read whole, so its first slice speaks for it.
-    compressed = [
-        header
-        for header in headers
-        if needs_decoding(header) and not (header.frame and header.shared.storage.syntax == VOLUME)
-    ]
+def _decodable(
+    headers: list[Header], index: Index, found: Found, progress: Progress, decode: Decode
+) -> list[Header]:
+    def is_checked(header: Header) -> bool:
+        if header.shared.storage.syntax == VOLUME:
+            return not header.frame  # it is read whole, so its first slice speaks for it
+        return decode == "all" and needs_decoding(header)
+
+    if decode == "nothing":
+        return headers
+    compressed = list(filter(is_checked, headers))
     damaged = set()
     for header in tracked(compressed, "Decoding pixels", len(compressed), progress):
         try:

@@ -15,6 +15,7 @@ from fedct.core.protocol import Protocol
 from fedct.dicom.elements import Stamp, Unusable, stamp
 from fedct.dicom.header import (
     CONE_BEAM_MARK,
+    RESEARCH_LABEL,
     RESTORED_MARK,
     VOLUME,
     Grid,
@@ -24,7 +25,7 @@ from fedct.dicom.header import (
     Storage,
     require_sane_size,
 )
-from fedct.dicom.pixel_coding import PixelCoding, Stored
+from fedct.dicom.pixel_coding import PADDING_CEILING_HU, PixelCoding, Stored
 from fedct.dicom.volume_file import LPS_TO_RAS, decoding, describe_volume, is_nifti, require_whole
 from fedct.dicom.volume_names import is_cone_beam
 
@@ -101,6 +102,7 @@ def read_volume_headers(file: str) -> list[Header]:
         coding=PixelCoding(*volume.rescale, signed=True),
         storage=Storage(VOLUME, 0, 0, lossy=False),
         description=Path(file).name,
+        from_fedct=RESEARCH_LABEL in volume.note,
     )
     corners_mm = (corner_mm + np.arange(count)[:, None] * steps_mm[0]).tolist()
     return [Header(file, now, n, None, "", tuple(mm), "", None, shared) for n, mm in enumerate(corners_mm)]
@@ -119,16 +121,17 @@ def read_volume_slice(header: Header, *, in_hu: bool = True) -> Stored:
 
 @lru_cache(maxsize=3)  # a scan, its reference and their mask
 def _slices(file: str, stamp: Stamp) -> tuple[NDArray[Any], float]:
-    """All of a volume, and its lowest value."""
+    """All of a volume, and its lowest value but for padding."""
     volume = describe_volume(file)
     with decoding():
         require_whole(volume)
     with warnings.catch_warnings(action="ignore"):  # about the libraries' own deprecations
+        import itk
         from monai.data import ITKReader, NibabelReader
 
         with decoding():
             # A mapped file that is cut short meanwhile would kill the process.
-            reader = NibabelReader(mmap=False) if is_nifti(file) else ITKReader()
+            reader = NibabelReader(mmap=False) if is_nifti(file) else ITKReader(imageio=itk.MetaImageIO.New())
             voxels, facts = reader.get_data(image := reader.read(file))
             voxels = np.array(
                 voxels.reshape(volume.shape), copy=not is_nifti(file) or None
@@ -144,4 +147,9 @@ def _slices(file: str, stamp: Stamp) -> tuple[NDArray[Any], float]:
     lowest, highest = (float(extreme.reduce(voxels, None)) for extreme in (np.fmin, np.fmax))
     if not max(-lowest, highest) < 1e30:
         raise Unusable("holds values that are not finite")
+    if lowest <= PADDING_CEILING_HU:
+        lowest = min(
+            float(part.min(where=part > PADDING_CEILING_HU, initial=voxels.dtype.type(highest)))
+            for part in voxels.T
+        )
     return Slicing.of(volume.shape, volume.affine).view(voxels), lowest

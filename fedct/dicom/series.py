@@ -1,6 +1,7 @@
 """A stack of slices, read on demand."""
 
 import hashlib
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,7 @@ from fedct.dicom.header import VOLUME, Grid, Header
 from fedct.dicom.patients import is_named, key_for
 from fedct.dicom.read_pixels import read_stored
 from fedct.dicom.stacks import adjoining, positions_mm
+from fedct.dicom.volume_file import describe_volume
 from fedct.dicom.volume_names import sure_case
 from fedct.errors import InputError
 
@@ -92,6 +94,15 @@ class Series:
             if is_named(shared.identity)
             else key_for("study", shared.identity.study_uid or self.uid)
         )
+
+    @property
+    def mark(self) -> str:
+        """The same wherever the series is moved, and whoever it is said to belong to."""
+        if not self.is_volume:
+            return key_for(self.headers[0].shared.series_uid)
+        with refusing(self.place), describe_volume(self.headers[0].file).data.open("rb") as file:
+            file.seek(file.seek(0, os.SEEK_END) // 2)
+            return key_for(file.read(2**20).hex())
 
     @cached_property
     def paths(self) -> tuple[Path, ...]:

@@ -13,11 +13,12 @@ from fedct.dicom.header import Grid, Header, Shared
 SAME_POSITION_MM = 0.02
 _THICKNESS_SLACK = 1.1  # positions are rounded, and a tilted gantry steps further than it slices
 _SPACING_SLACK = 1.5  # halfway to a missing slice
+_LOSSY_SLACK_HU = 60.0  # over 16 means; 8-bit JPEG moves them by less than half of this
 _ASSUMED_THICKNESS_MM = 5.0
 
 Skipped = list[tuple[Path, str]]
-Digest = Callable[[Header], str]
-"""Of a slice's pixels. Raises Unusable."""
+Digest = Callable[[Header], tuple[str, list[int]]]
+"""A hash of a slice's pixels, and the mean HU of its parts. Raises Unusable."""
 
 # What may tell apart the passes of a series that covers its positions more than once.
 _PASS_KEYS: tuple[Callable[[Header], Hashable], ...] = (
@@ -124,14 +125,17 @@ def _without_copies(places: list[list[Header]], digest: Digest, skipped: Skipped
 def _distinct(rivals: list[Header], digest: Digest, skipped: Skipped) -> list[Header]:
     """Pixels decide what is a copy: exports give copies new UIDs, and simulators keep the old ones."""
     distinct: dict[str, Header] = {}
-    has_original = False
+    originals_hu: list[list[int]] = []
     for header in sorted(rivals, key=lambda header: header.shared.storage.lossy):
         try:
-            if header.shared.storage.lossy and has_original:
+            exact, means_hu = digest(header)
+            if header.shared.storage.lossy and any(
+                math.dist(means_hu, one) < _LOSSY_SLACK_HU for one in originals_hu
+            ):
                 raise Unusable("a lossy copy of another file's slice")
-            if distinct.setdefault(digest(header), header) is not header:
+            if distinct.setdefault(exact, header) is not header:
                 raise Unusable("a duplicate of another file's slice")
-            has_original = not header.shared.storage.lossy
+            originals_hu += [] if header.shared.storage.lossy else [means_hu]
         except Unusable as reason:
             skipped.append((header.path, str(reason)))
     return list(distinct.values())

@@ -36,6 +36,7 @@ class VolumeFile:
     data_bytes: int
     compressed: bool
     rescale: tuple[float, float] = (1.0, 0.0)  # what its reader leaves to be applied
+    exact: bool = False  # whether the voxels must end the file
 
 
 def is_volume(name: str) -> bool:
@@ -69,6 +70,10 @@ def describe_volume(file: str) -> VolumeFile:
         volume.data_at + volume.data_bytes
     ):
         raise Unusable(DAMAGED)
+    if (
+        volume.exact and volume.data.stat().st_size > volume.data_at + volume.data_bytes + 2
+    ):  # or a line's end
+        raise Unusable("holds more voxels than it declares, so its size or its type is wrong")
     steps_mm = np.linalg.norm(volume.affine[:3, :3], axis=0)
     if not (
         np.abs(volume.affine).max() < 1e9
@@ -94,7 +99,7 @@ def require_whole(volume: VolumeFile) -> None:
         for block in blocks:
             if (count := count + len(block)) > volume.data_bytes + _BLOCK_BYTES:
                 break
-    if not 0 <= count - volume.data_bytes <= _BLOCK_BYTES:
+    if not 0 <= count - volume.data_bytes <= (_BLOCK_BYTES if is_nifti(volume.data.name) else 0):
         raise Unusable(DAMAGED)
 
 
@@ -117,9 +122,12 @@ def _nifti(path: Path) -> VolumeFile:
     if dtype.kind not in "iuf":
         raise Unusable("not a greyscale image")
     shape, mm = _three_axes(image.shape), _MM_PER_UNIT.get(header.get_xyzt_units()[0], 1)
+    # Where a file gives no orientation, nibabel would invent one that ITK does not share.
+    placed = header["qform_code"] or header["sform_code"]
+    affine = LPS_TO_RAS @ image.affine if placed else np.diag([*np.abs(image.affine.diagonal()[:3]), 1])
     return VolumeFile(
         shape,
-        np.diag([mm, mm, mm, 1]) @ LPS_TO_RAS @ image.affine,
+        np.diag([mm, mm, mm, 1]) @ affine,
         header["descrip"].item().decode(errors="replace"),
         *(path, image.dataobj.offset, math.prod(shape) * dtype.itemsize, path.suffix.lower() == ".gz"),  # type: ignore[attr-defined]
     )
@@ -144,6 +152,7 @@ def _meta_image(path: Path) -> VolumeFile:
             raise Unusable("its voxels are not in one file beside it")
     if fields.get("ElementNumberOfChannels", "1") != "1":
         raise Unusable("not a greyscale image")
+    compressed = fields.get("CompressedData", "").lower().startswith(("t", "1"))
     sizes = tuple(map(int, fields["DimSize"].split()))
     shape, axes, affine = _three_axes(sizes), len(sizes), np.eye(max(4, len(sizes) + 1))
     directions = numbers(np.eye(axes), "TransformMatrix", "Rotation", "Orientation").reshape(axes, axes)
@@ -160,8 +169,9 @@ def _meta_image(path: Path) -> VolumeFile:
         fields.get("Description", ""),
         *(data, data_at),
         math.prod(shape) * _META_BYTES[fields["ElementType"].removeprefix("MET_").removeprefix("U")],
-        fields.get("CompressedData", "").lower().startswith(("t", "1")),
+        compressed,
         (slope, intercept),
+        not compressed and fields.get("HeaderSize") != "-1",
     )
 
 

@@ -1,11 +1,14 @@
 """What a volume's path tells, since its header names neither a patient nor a kind of scan."""
 
 import logging
+import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 
+from fedct.dicom.header import Identity
+from fedct.dicom.patients import leading_clues
 from fedct.dicom.volume_file import VOLUME_SUFFIXES
 
 log = logging.getLogger(__name__)
@@ -14,14 +17,18 @@ _MASK_WORDS = frozenset(("mask", "masks", "label", "labels", "labelstr", "labels
 _OTHER_MODALITIES = frozenset(("mr", "mri", "pet", "rtdose"))
 # Words that say what a file is, not whose.
 _ROLE_WORDS = _MASK_WORDS | frozenset(
-    """ct cts cbct sct pct ldct ndct ld nd fd qd low normal full quarter half dose lowdose fulldose simulated
-    denoised restored scan scans image images imagestr imagests img volume volumes vol nifti nii data
-    input output source target reference train training val validation test""".split()  # noqa: SIM905
+    """ct cts cbct sct pct ldct ndct ld nd fd qd low normal full quarter half dose lowdose fulldose simulated noisy
+    clean denoised restored scan scans image images imagestr imagests img volume volumes vol nifti nii data input
+    output out source target reference ref train training val validation test planning native contrast arterial
+    venous sharp soft brain pelvis hn th ab head neck chest thorax abdomen""".split()  # noqa: SIM905
+)
+_NUMBERED_ROLE = re.compile(
+    r"\d+(mm|kvp?|mas?|pct|percent)|(dose|week|day|phase|fraction|fx|task|fold)\d+|[bd]\d\df?|(19|20)\d\d[01]\d[0-3]\d"
 )
 
 
 def is_mask(path: Path) -> bool:
-    return bool(_MASK_WORDS.intersection(_words(_stem(path))) or path.parent.name.lower() in _MASK_WORDS)
+    return bool(_MASK_WORDS.intersection(_words(_stem(path))) or _folder(path).name.lower() in _MASK_WORDS)
 
 
 def is_other_modality(path: Path) -> bool:
@@ -30,51 +37,63 @@ def is_other_modality(path: Path) -> bool:
 
 def is_cone_beam(path: Path) -> bool:
     """By its own name, or by a folder that is named for nothing else."""
-    return "cbct" in _words(_stem(path)) or path.parent.name.lower() == "cbct"
+    return "cbct" in _words(_stem(path)) or _folder(path).name.lower() == "cbct"
 
 
 def mask_beside(path: Path) -> Path | None:
     """SynthRAD's layout: the volumes of one case share a folder with their mask."""
     masks = (path.with_name(f"mask{suffix}") for suffix in VOLUME_SUFFIXES)
-    return next((mask for mask in masks if mask.is_file()), None) if not _case(path)[1] else None
+    return None if _labels(_stem(path)) else next((mask for mask in masks if mask.is_file()), None)
 
 
-def case_names(files: Iterable[str]) -> dict[str, str]:
-    """Whose each volume is: its folder, or `folder/case` where one folder holds numbered cases."""
-    cases = {file: _case(Path(file)) for file in files}
-    folders = defaultdict(set)
-    for folder, case in cases.values():
-        folders[case].add(folder)
-    # Either p1/phase1 and p2/phase1 are two patients, or dose1/case1 and dose2/case1 are one. In doubt, they are.
-    doubtful = sorted(
-        {folder for case, found in folders.items() if case and found - {min(found)} for folder in found}
-    )
-    if doubtful:
+def volume_identities(files: Collection[str]) -> dict[str, Identity]:
+    """Volumes are one patient's if anything in their paths that might name a patient is the same.
+
+    The ID is that of all who are so joined, and the name that of the file's own case.
+    """
+    if not files:
+        return {}
+    root = Path(os.path.commonpath([_folder(Path(file)) for file in files]))
+    labels = {file: _path_labels(Path(file), root) for file in files}
+    patients, cases = leading_clues(labels), defaultdict(set)
+    for file, patient in patients.items():
+        cases[patient].add(labels[file][0])
+    for names in (sorted(names) for names in cases.values() if len(names) > 1):
         log.warning(
-            "The volumes in %s count as one patient, as their names recur. A manifest can say whose they are.",
-            ", ".join(doubtful[:3]) + " and more" * (len(doubtful) > 3),
+            "The volumes of %s count as one patient, as their paths share a name. A manifest can say whose they are.",
+            ", ".join(names[:3]) + " and more" * (len(names) > 3),
         )
-    joined = dict.fromkeys(doubtful, min(doubtful, default=""))
-    return {
-        file: joined.get(folder) or (f"{folder}/{case}" if case else folder)
-        for file, (folder, case) in cases.items()
-    }
+    return {file: Identity(min(cases[patients[file]]), labels[file][0], "", "") for file in files}
 
 
 def sure_case(path: Path) -> str:
     """Equal only for volumes that are surely one patient's: in one folder, and named alike but for their role."""
-    return f"{path.resolve().parent}/{_own_words(_stem(path))}"
+    return f"{path.resolve().parent}/{[word for word in _words(_stem(path)) if word not in _ROLE_WORDS]}"
 
 
-def _case(path: Path) -> tuple[str, str]:
-    """The nearest folder that is named for more than a role, and the file's name up to its first number."""
-    folder = next(
-        filter(None, ("_".join(_own_words(part.name)) for part in path.resolve().parents)), "volume"
-    )
-    words = _own_words(_stem(path))
-    numbered = next((index for index, word in enumerate(words) if re.search(r"\d", word)), -1)
-    case = "_".join(words[: numbered + 1])
-    return folder, "" if case == folder else case
+def _path_labels(path: Path, root: Path) -> list[str]:
+    """From the file's name up to `root`, which all volumes share; and above that only if there is none."""
+    folder, own = _folder(path), _labels(_stem(path))
+    names = list(reversed(folder.relative_to(root).parts))
+    if folder == root and not any(map(_is_numbered, own)) and _is_numbered(root.name):
+        names = [root.name]  # one patient's folder, as likely as not
+    labels = own + [label for name in names for label in _labels(name)]
+    return labels or next(filter(None, (_labels(one.name) for one in (root, *root.parents))), ["volume"])
+
+
+def _labels(name: str) -> list[str]:
+    """A name up to its first number, such as "case 001"; or else each of its words."""
+    words = [word for word in _words(name) if word not in _ROLE_WORDS and not _NUMBERED_ROLE.fullmatch(word)]
+    numbered = next((index for index, word in enumerate(words) if _is_numbered(word)), None)
+    return words if numbered is None else [" ".join(words[: numbered + 1])]
+
+
+def _is_numbered(word: str) -> bool:
+    return any(map(str.isdigit, word))
+
+
+def _folder(path: Path) -> Path:
+    return Path(os.path.abspath(path)).parent  # noqa: PTH100 (links stay as the user sees them)
 
 
 def _stem(path: Path) -> str:
@@ -83,7 +102,3 @@ def _stem(path: Path) -> str:
 
 def _words(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", name.casefold())
-
-
-def _own_words(name: str) -> list[str]:
-    return [word for word in _words(name) if word not in _ROLE_WORDS]

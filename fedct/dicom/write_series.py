@@ -24,15 +24,15 @@ from fedct.core.protocol import Protocol
 from fedct.core.volume import Hu, Volume
 from fedct.dicom.derivation import Derivation, require_numbers
 from fedct.dicom.elements import DAMAGED, Unusable
-from fedct.dicom.header import Header
+from fedct.dicom.header import RESEARCH_LABEL, Header
 from fedct.dicom.inherit import inherited_dataset
+from fedct.dicom.manifest import NAMED
 from fedct.dicom.pixel_coding import PixelCoding, Stored
 from fedct.dicom.read_header import read_dicom_headers
 from fedct.dicom.read_pixels import read_stored
 from fedct.dicom.series import Series, refusing
 from fedct.errors import InputError
 
-_RESEARCH_LABEL = "RESEARCH ONLY"
 _SERIES_NUMBER_OFFSET = 1000
 _NEW_PADDING = -2048
 _NEW_CODING = PixelCoding(1.0, 0.0, signed=True, declared_padding=(_NEW_PADDING, _NEW_PADDING))
@@ -43,24 +43,27 @@ _REQUIRED = """StudyDate StudyTime AccessionNumber ReferringPhysicianName StudyI
 
 
 def write_derived(
-    source: Series, slices_hu: Iterable[Hu], folder: Path, derivation: Derivation, *, repeatable: bool = False
+    source: Series,
+    slices_hu: Iterable[Hu],
+    folder: Path,
+    derivation: Derivation,
+    *,
+    repeatable: str | None = None,
 ) -> list[Path]:
     """Write one slice for each of `source`, as they come, as a new series of the same study.
 
-    If `repeatable`, UIDs and numbers follow from the source and the derivation. Parts of one series that are
+    With `repeatable`, UIDs and numbers follow from it, the source and the derivation. Parts of one series that are
     derived apart then make one series, and a slice that is derived twice makes one image.
     """
     now, paths = datetime.now(), []
     series_uid = (
-        _uid_from(source.uid, source.grid.shape, derivation) if repeatable else uid.generate_uid(None)
+        _uid_from(repeatable, *_stack_facts(source), derivation) if repeatable else uid.generate_uid(None)
     )
     for number, (header, hu) in enumerate(zip(source.headers, slices_hu, strict=True), 1):
         with refusing(header.path), warnings.catch_warnings(action="ignore"):  # about the source's quirks
             stored, coding = read_stored(header), header.shared.coding
             if source.is_volume:
-                dataset = _placed(
-                    _new_dataset(header.shared.identity.patient_id, source.protocol, ""), header
-                )
+                dataset = _for_volume(source, header)
                 stored, coding = _as_new(coding.rescaled(stored)), _NEW_CODING
             else:
                 dataset = inherited_dataset(header)
@@ -102,7 +105,7 @@ def write_new(
 
 def study_uid_for(patient_id: str) -> str:
     """Of a series that has no DICOM source."""
-    return uid.generate_uid(entropy_srcs=["fedct study", patient_id.encode(errors="replace").decode()])
+    return uid.generate_uid(entropy_srcs=["fedct study", patient_id])
 
 
 def _uid_from(*facts: object) -> str:
@@ -114,7 +117,28 @@ def _as_new(hu: Hu) -> Stored:
     return np.rint(np.nan_to_num(hu, nan=_NEW_PADDING)).clip(-(2**15), 2**15 - 1).astype(np.int16)
 
 
-def _placed(dataset: Dataset, header: Header) -> Dataset:
+def _stack_facts(source: Series) -> tuple[object, ...]:
+    """What every part of a stack has, whichever arrives first, and no other stack or patient."""
+    shared = source.headers[0].shared
+    grid = [round(number, 2) + 0.0 for number in (*shared.grid.spacing_mm, *shared.grid.orientation)]
+    return (
+        shared.series_uid,
+        *shared.identity,
+        shared.frame_of_reference,
+        shared.protocol.kernel,
+        source.shape,
+        grid,
+    )
+
+
+def _for_volume(source: Series, header: Header) -> Dataset:
+    """The patient is the file's own case, never those that it is joined with in doubt: an archive would merge them."""
+    identity = header.shared.identity
+    name = identity.name or identity.patient_id.removeprefix(NAMED)
+    dataset = _new_dataset(
+        f"{name}-{source.sure_patient[:6]}" if identity.name else name, source.protocol, ""
+    )
+    dataset.PatientName = f"{_cut(name)}^"
     grid = header.shared.grid
     dataset.PixelSpacing, dataset.ImageOrientationPatient, dataset.ImagePositionPatient = (
         list(map(_decimal, numbers)) for numbers in (grid.spacing_mm, grid.orientation, header.corner_mm)
@@ -126,9 +150,9 @@ def _new_dataset(patient_id: str, protocol: Protocol, description: str) -> Datas
     dataset = Dataset()
     dataset.SpecificCharacterSet = "ISO_IR 192"
     dataset.ImageType = ["DERIVED", "SECONDARY", "AXIAL"]
-    dataset.PatientID = patient_id.encode(errors="replace")[-63:].decode(errors="ignore")
+    dataset.PatientID = _cut(patient_id)
     dataset.PatientName = f"{dataset.PatientID}^"
-    dataset.StudyInstanceUID = study_uid_for(patient_id)
+    dataset.StudyInstanceUID = study_uid_for(dataset.PatientID)
     dataset.FrameOfReferenceUID = uid.generate_uid(entropy_srcs=["fedct frame", dataset.PatientID])
     dataset.SeriesNumber = 1
     dataset.SeriesDescription = _plain(description, 64)
@@ -152,7 +176,7 @@ def _describe_derivation(dataset: Dataset, source: Series, header: Header, deriv
     marks = [mark for mark in derivation.marks(source) if mark not in kinds]
     dataset.ImageType = ["DERIVED", "SECONDARY", *(kinds or ["AXIAL"]), *marks]
     for keyword, length, words in (
-        ("SeriesDescription", 64, f"{derivation.label[:46]} ({_RESEARCH_LABEL})"),
+        ("SeriesDescription", 64, f"{derivation.label[:46]} ({RESEARCH_LABEL})"),
         ("DerivationDescription", 1024, f"For research use only. {derivation.description}"),
         ("ImageComments", 10240, "Processed by fedct. For research use only, not for diagnosis."),
     ):
@@ -265,6 +289,10 @@ def _verify(path: Path, source: Header, old: PixelCoding) -> None:
             return
     path.unlink()
     raise Unusable(DAMAGED)
+
+
+def _cut(name: str) -> str:
+    return name.encode(errors="replace")[-63:].decode(errors="ignore")
 
 
 def _decimal(number: float) -> str:

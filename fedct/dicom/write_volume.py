@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fedct.core.volume import Hu
 from fedct.dicom.derivation import Derivation, require_numbers
+from fedct.dicom.header import RESEARCH_LABEL
 from fedct.dicom.pixel_coding import PADDING_CEILING_HU
 from fedct.dicom.read_pixels import read_stored
 from fedct.dicom.read_volume import Slicing
@@ -19,6 +20,8 @@ from fedct.errors import InputError
 
 _SLACK_MM = 0.05  # positions are rounded
 _NIFTI_NOTE_BYTES = 79
+_NIFTI_GEOMETRY = """pixdim xyzt_units qform_code sform_code quatern_b quatern_c quatern_d qoffset_x qoffset_y
+    qoffset_z srow_x srow_y srow_z""".split()  # noqa: SIM905
 _SHORT = np.iinfo(np.int16)
 
 
@@ -38,9 +41,12 @@ def write_volume(source: Series, slices_hu: Iterable[Hu], path: Path, derivation
         slices[header.frame if source.is_volume else index] = (
             _as_short(hu) if voxels.dtype == np.int16 else hu
         )
-    note = " ".join([*derivation.marks(source), "RESEARCH ONLY.", derivation.description])
+    note = " ".join([*derivation.marks(source), f"{RESEARCH_LABEL}.", derivation.description])
     with warnings.catch_warnings(action="ignore"):  # about the libraries' own deprecations
-        (_save_nifti if is_nifti(path.name) else _save_meta_image)(voxels, LPS_TO_RAS @ affine, note, path)
+        if is_nifti(path.name):
+            _save_nifti(voxels, LPS_TO_RAS @ affine, note, path, source)
+        else:
+            _save_meta_image(voxels, LPS_TO_RAS @ affine, note, path)
 
 
 def _as_short(hu: Hu) -> Hu:
@@ -73,13 +79,22 @@ def _layout(source: Series, path: Path) -> tuple[tuple[int, ...], NDArray[np.flo
     return (*source.shape[::-1], len(source)), affine, Slicing((2, 1, 0), ())
 
 
-def _save_nifti(voxels: NDArray[Any], affine: NDArray[np.float64], note: str, path: Path) -> None:
+def _save_nifti(
+    voxels: NDArray[Any], affine: NDArray[np.float64], note: str, path: Path, source: Series
+) -> None:
+    import nibabel
     from monai.data import NibabelWriter
 
     image = NibabelWriter.create_backend_obj(voxels, affine, voxels.dtype)
     image.set_sform(affine, "scanner")
     image.set_qform(affine, "scanner")
     image.header.set_xyzt_units("mm")
+    if source.is_volume and is_nifti(source.place.name):
+        # Readers choose differently between a file's two orientations, so both stay as they were.
+        before: Any = nibabel.load(source.place).header
+        for name in _NIFTI_GEOMETRY:
+            image.header[name] = before[name]
+        image = type(image)(voxels, None, image.header)
     image.header["descrip"] = note.encode("ascii", "replace")[:_NIFTI_NOTE_BYTES]
     image.to_filename(path)
 

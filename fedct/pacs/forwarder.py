@@ -41,7 +41,7 @@ class Forwarder:
         """Each series is retried for ever, on its own clock, so one that is refused holds up no other."""
         retries: dict[Path, tuple[float, float, str]] = {}  # when, after how long, and why
         while not stop.wait(_POLL_S):
-            for folder in sorted(self._spool.outgoing.glob("*")):
+            for folder in sorted(self._spool.outgoing.glob("*/")):
                 due_s, pause_s, said = retries.get(folder, (0, _FIRST_RETRY_S / 2, ""))
                 if time.monotonic() < due_s:
                     continue

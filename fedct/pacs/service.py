@@ -9,7 +9,9 @@ from typing import Any
 
 from pynetdicom import _config
 
+from fedct.dicom.pair_series import matching_slices
 from fedct.dicom.read_series import summary, survey
+from fedct.dicom.series import Series
 from fedct.dicom.write_series import write_derived
 from fedct.errors import FedctError
 from fedct.pacs.forwarder import Forwarder
@@ -22,7 +24,7 @@ log = logging.getLogger(__name__)
 
 _POLL_S, _DISK_RETRY_S = 0.1, 10.0
 _MOST_ATTEMPTS = 5
-_HARMLESS = ("not a CT", "a scout", "a screenshot", "a duplicate", "a lossy copy", "a stray")
+_HARMLESS = ("not a CT", "a scout", "a projection", "a screenshot", "a duplicate", "a lossy copy", "a stray")
 
 
 def serve(settings: PacsSettings, stop: threading.Event | None = None, **denoising: Any) -> None:
@@ -73,12 +75,22 @@ def _work(job: Path, spool: Spool, new_denoiser: Callable[[], Denoiser]) -> None
         spool.end_attempt()
     place = spool.finish(job, failed=bool(faults))
     if faults:
-        log.error("Not all of %s was denoised: %s", place, " ".join(faults))
+        log.error("Not all of %s was denoised: %s", place, " ".join(faults).replace(str(job), str(place)))
+
+
+def _pass_of(series: Series, received: list[Series]) -> str:
+    """Passes over the same positions must stay apart, though they share all else."""
+    repeated = any(
+        matching_slices(series, other)
+        for other in received
+        if other is not series and other.protocol.kernel == series.protocol.kernel
+    )
+    return f"pass {series.headers[0].acquisition} {series.protocol.thickness_mm}" if repeated else "only"
 
 
 def _denoise(job: Path, spool: Spool, new_denoiser: Callable[[], Denoiser]) -> list[str]:
     """Queue a result for each stack. Returns what went wrong with images that should have had one."""
-    found = survey(job, decode=True)
+    found = survey(job, decode="all")
     for line in summary([entry for entry in found.skipped if entry[1].startswith(_HARMLESS)]):
         log.info("Skipped %s", line)
     for part, series in enumerate(found.series):
@@ -87,6 +99,6 @@ def _denoise(job: Path, spool: Spool, new_denoiser: Callable[[], Denoiser]) -> l
             continue
         slices_hu, derivation = new_denoiser().derive(series)
         with spool.result(job, part) as folder:
-            write_derived(series, slices_hu, folder, derivation, repeatable=True)
+            write_derived(series, slices_hu, folder, derivation, repeatable=_pass_of(series, found.series))
         log.info("Denoised %d image(s).", len(series))
     return summary([entry for entry in found.skipped if not entry[1].startswith(_HARMLESS)])

@@ -46,7 +46,7 @@ class Spool:
         self._lock = threading.Lock()
         self._senders: Counter[str] = Counter()  # open associations, by series
         self._last_s: dict[str, float] = {}
-        self._title = title
+        self._title, self._next_sweep_s = title, 0.0
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -61,7 +61,7 @@ class Spool:
                 read_record(record, _Record, FORMAT_VERSION, "PACS spool")
             else:
                 write_record(record, _Record(self._title), FORMAT_VERSION)
-            for draft in self._drafts.iterdir():
+            for draft in _folders(self._drafts):
                 shutil.rmtree(draft)
             for partial in self._incoming.glob("*/*.partial"):  # never acknowledged
                 partial.unlink()
@@ -87,13 +87,12 @@ class Spool:
             private_folder(folder)
             _sync(self._incoming)
         write_file(folder / f"{_name(content)}.dcm", content, replace=True)
-        _sync(folder)
 
     def ready(self, wait_s: float) -> list[Path]:
         """The series to denoise, oldest first, with those that have been quiet for `wait_s`."""
         with self._lock:
             now_s = time.monotonic()
-            for folder in list(self._incoming.iterdir()):
+            for folder in _folders(self._incoming):
                 # After a restart the wait begins anew, so that an interrupted sender can finish.
                 if (
                     folder.name not in self._senders
@@ -101,7 +100,7 @@ class Spool:
                 ):
                     _move(folder, self._working / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}")
                     del self._last_s[folder.name]
-        return sorted(self._working.iterdir())
+        return _folders(self._working)
 
     def count_attempt(self, job: Path) -> int:
         """Counts on disk, because what it guards against is a series that kills the process."""
@@ -136,11 +135,18 @@ class Spool:
 
     def forget_done(self, keep_days: float) -> None:
         """Only once nothing of its result waits, so that an original outlives a destination that is down."""
-        for job in self.done.iterdir():
+        if time.monotonic() < self._next_sweep_s:
+            return
+        self._next_sweep_s = time.monotonic() + min(60, keep_days * 86400)
+        for job in _folders(self.done):
             if time.time() - job.stat().st_mtime >= keep_days * 86400 and not any(
                 self.outgoing.glob(f"{job.name}-*")
             ):
                 shutil.rmtree(job)
+
+
+def _folders(parent: Path) -> list[Path]:
+    return sorted(path for path in parent.iterdir() if path.is_dir())
 
 
 def _name(content: bytes) -> str:

@@ -47,10 +47,18 @@ class CachedSeries:
 
     def load(self, start: int = 0, count: int | None = None) -> TrainingSeries:
         self._ensure()
-        layout, count = self._layout, self.slices - start if count is None else count
-        shape = (count, len(_PIXELS), *layout.shape)
-        pixels = np.fromfile(self._path, layout.dtype, math.prod(shape), offset=start * self.slice_bytes)
-        reference_hu, noise_hu = torch.from_numpy(pixels).view(shape).unbind(1)
+        count = self.slices - start if count is None else count
+        values = count * len(_PIXELS) * math.prod(self._layout.shape)
+        pixels = np.fromfile(self._path, self._layout.dtype, values, offset=start * self.slice_bytes)
+        return self._series(pixels, start, count)
+
+    def mapped(self) -> TrainingSeries:
+        self._ensure()
+        return self._series(np.memmap(self._path, self._layout.dtype, "c"), 0, self.slices)
+
+    def _series(self, pixels: np.ndarray, start: int, count: int) -> TrainingSeries:
+        layout = self._layout
+        reference_hu, noise_hu = torch.from_numpy(pixels).view(count, len(_PIXELS), *layout.shape).unbind(1)
         adjoins = (False, *layout.adjoins[start + 1 : start + count])
         return TrainingSeries(reference_hu, noise_hu, adjoins, **layout.facts)  # type: ignore[arg-type]
 

@@ -12,7 +12,9 @@ from fedct.storage.cache import Cache
 from fedct.storage.home import find_site
 from fedct.workflows.find_pairs import Source
 from fedct.workflows.site_index import indexed, sort_series
-from fedct.workflows.split import HELD_OUT_SHARE, split_patients
+from fedct.workflows.split import HELD_OUT_SHARE
+
+_TOO_LATE = "the manifest holds its patient out, who has trained before"
 
 
 @dataclass(frozen=True)
@@ -64,15 +66,22 @@ def check_data(
     if not 0 <= held_out_share <= 0.9:
         raise InputError(f"The held-out share is {held_out_share}, but must be between 0 and 0.9.")
     cache = Cache(folder)
-    found = indexed(folder, cache, lambda index: survey(folder, progress, index=index, decode=not quick))
+    found = indexed(
+        folder,
+        cache,
+        lambda index: survey(folder, progress, index=index, decode="nothing" if quick else "all"),
+    )
     by_dose, by_beam = (sort_series(found, kind, cache, progress) for kind in ("low_dose", "cone_beam"))
-    split = split_patients(by_dose.sources, held_out_share, split_file, by_dose.held_out, remember=False)
+    split = by_dose.split(held_out_share, split_file, remember=False)
     sides = dict.fromkeys(split.training, "training") | dict.fromkeys(split.held_out, "held_out")
     sources = [one for index in (by_dose, by_beam) for own in index.sources.values() for one in own]
     # A manifest's pairs can give a series another patient, so the sorted ones stand in for those found.
     used = {one.uid: one for source in sources for one in source.series}
     readable = [
-        *(_described(one, None, sides.get(one.patient)) for one in used.values()),
+        *(
+            _described(one, None if one.patient in sides else _TOO_LATE, sides.get(one.patient))
+            for one in used.values()
+        ),
         *(_described(one, reason, None) for one, reason in by_beam.set_aside.items()),
     ]
     return DataCheck(

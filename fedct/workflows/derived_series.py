@@ -44,6 +44,10 @@ def check_output(output: Path) -> None:
         )
     require_unused(output, folder=not _is_one_file(output))
     if name.endswith(".mhd"):
+        if "%" in str(output.absolute()):  # ITK would take it for a pattern of file names
+            raise InputError(
+                f"The path of an .mhd file cannot hold '%', as {output} does. End it in .mha instead."
+            )
         require_unused(output.with_suffix(".raw"))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from fedct.core.hounsfield import BODY_HU
 from fedct.core.volume import Hu
+from fedct.dicom.manifest import NAMED
 from fedct.dicom.masks import Mask
 from fedct.dicom.pair_series import matching_slices
 from fedct.dicom.read_series import find_series
@@ -92,11 +93,14 @@ def _pair(scored: list[Series], references: list[Series]) -> list[tuple[_Slice, 
     by_patient, by_case = defaultdict(list), defaultdict(list)
     for series in references:
         by_patient[series.patient].append(series)
-        by_case[_case(series)].append(series)
+        # A result that lies outside a manifest's folder has lost the name that it gave.
+        renamed = series.headers[0].shared.identity.patient_id.startswith(NAMED)
+        for case in {_case(series), series.frame_of_reference * renamed} - {""}:
+            by_case[case].append(series)
     pairs = []
     claimed: dict[_Slice, _Slice] = {}
     for series in scored:
-        own = by_patient[series.patient] or (by_case[_case(series)] if _case(series) else [])
+        own = by_patient[series.patient] or by_case[_case(series)] or by_case[series.frame_of_reference]
         if not own and len(scored) == len(references) == 1 and (series.is_volume or references[0].is_volume):
             own = references  # a volume names no patient
         for number, partner in enumerate(_partners(series, own)):
@@ -111,10 +115,10 @@ def _pair(scored: list[Series], references: list[Series]) -> list[tuple[_Slice, 
 
 
 def _case(series: Series) -> str:
-    """For volumes, and the DICOM that fedct made of them: the same name in another folder is the same case."""
-    shared = series.headers[0].shared
-    from_volume = series.is_volume or shared.identity.study_uid == study_uid_for(shared.identity.patient_id)
-    return shared.identity.patient_id.rpartition("/")[2] if from_volume else ""
+    """For a volume, and the DICOM that fedct made of one: the same name in another folder is the same case."""
+    identity = series.headers[0].shared.identity
+    from_volume = series.is_volume or identity.study_uid == study_uid_for(identity.patient_id)
+    return identity.name if from_volume else ""
 
 
 def _partners(series: Series, own_patient: list[Series]) -> list[_Slice]:

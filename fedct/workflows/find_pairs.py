@@ -11,6 +11,7 @@ from fedct.errors import InputError
 from fedct.storage.cache import Cache
 
 _HIGHEST_DOSE = 0.85  # closer than this, two series are repeats of one dose
+_MOST_RIVALS = 8
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,9 @@ def find_sources(
         return sources
     cts, pairs = list(dict.fromkeys(one.normal for one in sources)), []
     for cbct in (one for one in series if one.protocol.cone_beam):
-        if ct := declared.get(cbct) or next((ct for ct in cts if _is_registered(cbct, ct, cache)), None):
+        if ct := declared.get(cbct) or next(
+            (ct for ct in _near(cbct, cts) if _is_registered(cbct, ct, cache)), None
+        ):
             pairs.append(Source.paired(cbct, ct))
     paired = {pair.normal for pair in pairs}
     return pairs + [Source.alone(ct) for ct in cts if ct not in paired]
@@ -80,7 +83,9 @@ def _dose_sources(series: Sequence[Series], declared: dict[Series, Series], cach
     """Each noisier twin with its cleanest partner, and the others on their own."""
     pairs = []
     for low in series:
-        partners = [declared[low]] if low in declared else [one for one in series if _may_pair(low, one)]
+        partners = (
+            [declared[low]] if low in declared else [one for one in _near(low, series) if _may_pair(low, one)]
+        )
         if low not in declared and low in declared.values():
             continue
         doses = {one: dose for one in partners if (dose := _dose(low, one, low in declared, cache))}
@@ -89,6 +94,13 @@ def _dose_sources(series: Sequence[Series], declared: dict[Series, Series], cach
             pairs.append(Source.paired(low, normal, doses[normal]))
     taken = {one for pair in pairs for one in pair.series}
     return pairs + [Source.alone(one) for one in series if one not in taken]
+
+
+def _near(one: Series, series: Sequence[Series]) -> Sequence[Series]:
+    """Volumes that are joined in doubt can be a whole site, so of many only those of the same case are tried."""
+    if not one.is_volume or len(series) <= _MOST_RIVALS:
+        return series
+    return [other for other in series if other.headers[0].shared.identity == one.headers[0].shared.identity]
 
 
 def _may_pair(low: Series, normal: Series) -> bool:

@@ -16,6 +16,11 @@ def choose_site(name: str | None, model: Path | str | None) -> SiteFolder:
     return find_site(name)
 
 
+def own_site(name: str | None) -> SiteFolder:
+    """Whose ledger pays: the named site's or the only one's, or the machine's if it has no site."""
+    return find_site(name) if name or site_names() else _machine()
+
+
 def choose_models(site: SiteFolder, model: Path | str | None, method: str | None) -> list[Model]:
     """The model file, or else the site's newest of each method; only of `method`, if that is given."""
     if method is not None:

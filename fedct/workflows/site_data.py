@@ -23,19 +23,22 @@ from fedct.dicom.pair_series import matching_slices
 from fedct.dicom.read_series import find_series, summary
 from fedct.dicom.series import UnusableImage
 from fedct.errors import InputError
+from fedct.privacy.cohort import StoredCohort
+from fedct.privacy.settings import PrivacySettings
 from fedct.progress import Progress, silent, tracked
 from fedct.storage.cache import Cache, key_of
 from fedct.workflows.cached_series import CachedSeries
 from fedct.workflows.find_pairs import Source
 from fedct.workflows.prepare_series import ConeBeamSeries, HeldOut, LowDoseSeries, Parts, scoring_slices
 from fedct.workflows.site_index import SiteIndex, indexed, sort_series
-from fedct.workflows.split import HELD_OUT_SHARE, split_patients
+from fedct.workflows.split import HELD_OUT_SHARE
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _TRAINING_RUN = 8  # slices
 _MOST_SCORED_PER_SERIES = 6
+_PRIVATE_SLICES = 24  # of each series: more than a private training draws of most
 
 
 @dataclass(frozen=True)
@@ -75,20 +78,34 @@ class SiteData:
         return sum(one.slices for one in self.training_series)
 
     def sampler(self, training: TrainingSettings, context_slices: int, device: torch.device) -> Sampler:
-        def build(series: list[TrainingSeries]) -> Sampler:
-            if self.degradation == "cone_beam":
-                return SliceSampler(series, training.patch_px, device)
-            augmentation = Augmentation(training.other_dose_share, training.other_kernel_share)
-            return PatchSampler(series, training.patch_px, context_slices, augmentation, device)
-
+        build = partial(self.build, training, context_slices, device)
         return WorkingSet(self.training_series, self.memory_mb * 10**6, build)
+
+    def cohort(
+        self, training: TrainingSettings, context_slices: int, device: torch.device, privacy: PrivacySettings
+    ) -> StoredCohort:
+        build = partial(self.build, training, context_slices, device)
+        patch_px = None if self.degradation == "cone_beam" else training.patch_px
+        return StoredCohort(list(self.training.values()), privacy, build, patch_px)
+
+    def build(
+        self,
+        training: TrainingSettings,
+        context_slices: int,
+        device: torch.device,
+        series: list[TrainingSeries],
+    ) -> PatchSampler | SliceSampler:
+        if self.degradation == "cone_beam":
+            return SliceSampler(series, training.patch_px, device)
+        augmentation = Augmentation(training.other_dose_share, training.other_kernel_share)
+        return PatchSampler(series, training.patch_px, context_slices, augmentation, device)
 
 
 def index_site(
     folder: Path, progress: Progress = silent, degradation: Degradation = "low_dose"
 ) -> dict[str, list[Source]]:
     """Each patient's usable series, paired where they can be."""
-    return _index(folder, degradation, Cache(folder), progress).sources
+    return read_site(folder, degradation, Cache(folder), progress).sources
 
 
 def load_site_data(
@@ -98,16 +115,20 @@ def load_site_data(
     *,
     split_file: Path | None = None,
     scoring_only: bool = False,
+    private: bool = False,
     device: torch.device = CPU,
     progress: Progress = silent,
 ) -> SiteData:
-    """Read, pair and split a site's scans, and simulate the degradation of those that have no twin."""
+    """Read, pair and split a site's scans, and simulate the degradation of those that have no twin.
+
+    If `private`, whether a patient trains, and on which slices, depends on no other patient.
+    """
     prepare: ConeBeamSeries | LowDoseSeries = LowDoseSeries(settings.dose_fraction, device)
     if degradation == "cone_beam":
         prepare = ConeBeamSeries(settings.cbct_seed, device)
     cache = Cache(folder)
-    index = _index(folder, degradation, cache, progress)
-    split = split_patients(index.sources, settings.held_out_share, split_file, index.held_out)
+    index = read_site(folder, degradation, cache, progress)
+    split = index.split(settings.held_out_share, split_file, each_alone=private)
     to_train, to_score = (
         [one for patient in side for one in index.sources[patient]]
         for side in (split.training, split.held_out)
@@ -132,9 +153,12 @@ def load_site_data(
 
     def for_training(source: Source) -> CachedSeries:
         count = len(source.indices)
-        length = min(kept := max(1, round(share * count)), _TRAINING_RUN)
+        kept = min(count, _PRIVATE_SLICES) if private else max(1, round(share * count))
+        length = min(kept, _TRAINING_RUN)
         return cached(
-            source, spread_runs(count, kept // length if share < 1 else count, length), prepare.for_training
+            source,
+            spread_runs(count, kept // length if kept < count else count, length),
+            prepare.for_training,
         )
 
     def for_scoring(source: Source) -> HeldOut:
@@ -169,8 +193,8 @@ def load_site_data(
     return data
 
 
-def _index(folder: Path, degradation: Degradation, cache: Cache, progress: Progress) -> SiteIndex:
-    found = indexed(folder, cache, lambda index: find_series(folder, progress, index=index))
+def read_site(folder: Path, degradation: Degradation, cache: Cache, progress: Progress) -> SiteIndex:
+    found = indexed(folder, cache, lambda index: find_series(folder, progress, index=index, decode="volumes"))
     index = sort_series(found, degradation, cache, progress)
     for line in summary([(series.place, reason) for series, reason in index.set_aside.items()]):
         log.warning("Left out %s", line)

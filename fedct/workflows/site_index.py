@@ -7,12 +7,12 @@ from pathlib import Path
 
 from fedct.core.protocol import Degradation
 from fedct.dicom.index import Index
-from fedct.dicom.manifest import said_of
 from fedct.dicom.read_series import Found
 from fedct.dicom.series import Series
 from fedct.progress import Progress, tracked
 from fedct.storage.cache import Cache
 from fedct.workflows.find_pairs import Source, declared_pairs, find_sources
+from fedct.workflows.split import Split, split_patients
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,13 @@ class SiteIndex:
     sources: dict[str, list[Source]]  # by patient
     set_aside: dict[Series, str]  # readable, but not for training, with the reason
     held_out: frozenset[str]  # the patients whom the manifest holds out
+
+    def split(self, held_out_share: float, split_file: Path | None, **options: bool) -> Split:
+        marks = {
+            patient: {one.mark for source in own for one in source.series}
+            for patient, own in self.sources.items()
+        }
+        return split_patients(marks, held_out_share, split_file, self.held_out, **options)
 
 
 def indexed(folder: Path, cache: Cache, look: Callable[[Index], Found]) -> Found:
@@ -53,8 +60,8 @@ def sort_series(found: Found, degradation: Degradation, cache: Cache, progress: 
             elif degradation == "cone_beam" and one.protocol.cone_beam and one not in used:
                 set_aside[one] = "a cone-beam scan, and no CT on its grid shows the same anatomy"
     cache.save_answers()
-    held_out = (one.patient for one in series if said_of(one.headers[0].file, found.manifest.held_out))
-    return SiteIndex(sources, set_aside, frozenset(held_out))
+    chosen = {one.uid for one in found.series if one.patient in found.held_out}
+    return SiteIndex(sources, set_aside, frozenset(one.patient for one in series if one.uid in chosen))
 
 
 def _joined(series: list[Series], pairs: dict[Series, Series]) -> list[Series]:

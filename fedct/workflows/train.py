@@ -9,21 +9,22 @@ from typing import Any
 
 import torch
 
-from fedct.config import DEFAULT_PRESET, build_method, load_recipe, parse_settings, read_settings
+from fedct.config import DEFAULT_PRESET, Recipe, build_method, load_recipe, parse_settings, read_settings
 from fedct.core.hardware import choose_device
-from fedct.core.methods.method import Method
 from fedct.core.methods.registry import DEFAULT_METHOD
-from fedct.core.training import Trainer, TrainingSettings, WeightAverage
 from fedct.errors import InputError
-from fedct.progress import Progress, silent, tracked
+from fedct.progress import Progress, silent
 from fedct.storage.atomic_write import require_unused
-from fedct.storage.model_file import load_model, save_model
+from fedct.storage.model_file import Model, load_model, save_model
+from fedct.workflows.holdings import own_site
+from fedct.workflows.plan_privacy import privacy_settings
+from fedct.workflows.privacy_budget import Budget, Spent
+from fedct.workflows.public_base import public_base
 from fedct.workflows.score_site import SiteScores, score_model
-from fedct.workflows.site_data import DataSettings, SiteData, load_site_data
+from fedct.workflows.site_data import DataSettings, load_site_data
+from fedct.workflows.stages import train_stages
 
 log = logging.getLogger(__name__)
-
-_AVERAGE_EVERY_STEPS = 10
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class TrainSettings:
     model: dict[str, Any] | None = None
     training: dict[str, Any] | None = None
     data: dict[str, Any] | None = None
+    privacy: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Trained:
     steps: int
     training_s: float
     scores: SiteScores | None  # on the held-out patients, if there are any
+    privacy: Spent | None = None
 
 
 def train(
@@ -56,11 +59,17 @@ def train(
     init: Path | str | None = None,
     dose_fraction: float | None = None,
     seed: int | None = None,
+    epsilon: float | None = None,
+    site: str | None = None,
+    cohort: str | None = None,
     config: Path | str | Mapping[str, Any] | None = None,
     device: str = "auto",
     progress: Progress = silent,
 ) -> Trained:
-    """Train a model on the scans in `data`. Arguments outrank `config`, a YAML file or its content."""
+    """Train a model on the scans in `data`. Arguments outrank `config`, a YAML file or its content.
+
+    With `epsilon`, it adapts `init` or else a base from generated patients, and the site's ledger pays.
+    """
     require_unused(Path(output))
     source = str(config) if isinstance(config, Path | str) else "The settings"
     values = read_settings(Path(config)) if isinstance(config, Path | str) else config or {}
@@ -69,6 +78,14 @@ def train(
     data_settings = parse_settings(
         DataSettings, (settings.data or {}) | _given(dose_fraction=dose_fraction), source
     )
+
+    privacy = privacy_settings(settings.privacy, source, epsilon=epsilon, cohort=cohort)
+    if privacy and steps is not None:  # the preset's steps are then the base's
+        privacy, steps = privacy_settings(asdict(privacy), source, steps=steps), None
+    if site and not privacy:
+        raise InputError("--site names the ledger for --epsilon. Add that, or leave --site out.")
+    folder = own_site(site) if privacy else None
+    budget = Budget(folder, privacy) if folder and privacy else None
 
     start = None if init is None else load_model(Path(init))
     if start and (settings.model or settings.method not in (None, start.method.name)):
@@ -81,51 +98,47 @@ def train(
     )
     model = start.method if start else build_method(recipe.method, recipe.model, settings.seed % 2**63)
     chosen_device = choose_device(device)
-    site = load_site_data(
-        Path(data), data_settings, model.degradation, device=chosen_device, progress=progress
+    scans = load_site_data(
+        Path(data),
+        data_settings,
+        model.degradation,
+        # A patient who is held out here must not be one whom the site's studies have trained on, or will.
+        split_file=folder.split if folder else None,
+        private=budget is not None,
+        device=chosen_device,
+        progress=progress,
     )
-
-    began_s = time.monotonic()
-    train_stages(model, site, recipe.training, chosen_device, settings.seed, progress, fresh=start is None)
-    training_s = time.monotonic() - began_s
-    provenance = {
+    provenance: dict[str, Any] = {
         "preset": recipe.preset,
         "training": asdict(recipe.training),
-        "seed": settings.seed,
         "dose_fraction": data_settings.dose_fraction,
-        "training_patients": site.training_patients,
-        "initial_model": start.id if start else None,
     }
-    save_model(Path(output), model, provenance)
-    return Trained(
-        Path(output), recipe.training.steps, training_s, score_model(model, site.held_out, chosen_device)
-    )
+    if budget:
+        plan = budget.plan("", scans.training_patients, max(budget.settings.steps, len(model.stages())))
+        log.info("%s", plan)
+        start = _private_start(start, recipe, chosen_device, progress)
+        model, began_s, steps = start.method, time.monotonic(), plan.steps
+        from fedct.workflows.private_stages import train_privately  # Opacus is slow to import
+
+        spent = train_privately(model, scans, recipe.training, budget, plan, chosen_device, progress)
+        provenance["privacy"] = asdict(spent) | {"steps": steps, "noise_multiplier": plan.noise_multiplier}
+    else:
+        spent, began_s, steps = None, time.monotonic(), recipe.training.steps
+        train_stages(
+            model, scans, recipe.training, chosen_device, settings.seed, progress, fresh=start is None
+        )
+        provenance |= {"seed": settings.seed, "training_patients": scans.training_patients}
+    training_s = time.monotonic() - began_s
+    save_model(Path(output), model, provenance | {"initial_model": start.id if start else None})
+    return Trained(Path(output), steps, training_s, score_model(model, scans.held_out, chosen_device), spent)
 
 
-def train_stages(
-    method: Method,
-    site: SiteData,
-    settings: TrainingSettings,
-    device: torch.device,
-    seed: int = 0,
-    progress: Progress = silent,
-    fresh: bool = True,
-) -> None:
-    """Train each stage in turn, and leave its averaged weights in the method."""
-    sampler = site.sampler(settings, method.context_slices, device)
-    stage_steps = settings.divided(settings.steps, method.stages())
-    for stage in method.stages():
-        log.info("Training the stage %s.", stage)
-        if stage.begin and fresh:
-            stage.begin()
-        steps, average = stage_steps[stage.name], WeightAverage(settings.average_steps)
-        trainer = Trainer(method, stage, settings.for_stage(stage.name, steps), device, seed)
-        for done, _ in enumerate(
-            tracked(trainer.run(sampler, range(steps)), f"Training the {stage.name}", steps, progress), 1
-        ):
-            if done % _AVERAGE_EVERY_STEPS == 0 or done == steps:
-                average.update(stage.parameters(), done - average.steps)
-        method.load_state_dict(average.weights, strict=False)
+def _private_start(given: Model | None, recipe: Recipe, device: torch.device, progress: Progress) -> Model:
+    if given and not given.provenance.get("public"):
+        log.warning(
+            "Epsilon does not cover what the initial model has learnt. It must not have seen these patients."
+        )
+    return given or public_base(recipe, device, progress)
 
 
 def _given(**arguments: Any) -> dict[str, Any]:

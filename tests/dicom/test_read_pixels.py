@@ -123,6 +123,8 @@ def test_a_padding_value_that_tissue_has_too_punches_no_holes(tmp_path, value):
         ({"RescaleType": "US", "ImageType": ["DERIVED", "SECONDARY"]}, "not HU"),
         ({"ModalityLUTSequence": [Dataset()]}, "lookup table"),
         ({"SOPClassUID": uid.SecondaryCaptureImageStorage}, "Secondary Capture"),
+        ({"ImageType": ["DERIVED", "PRIMARY", "AXIAL", "EFF_ATOMIC_NUM"]}, "another quantity"),
+        ({"ImageType": ["DERIVED", "PRIMARY", "AXIAL", "CT_SOM5 MIP"]}, "slab"),
         ({"Modality": "PT"}, "not a CT"),
         ({"NumberOfFrames": 3}, "multi-frame"),
         ({"SamplesPerPixel": 3}, "greyscale"),

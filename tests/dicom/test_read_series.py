@@ -126,6 +126,13 @@ def test_two_passes_over_the_same_positions_become_two_series(tmp_path, told_by)
     assert [values(series) for series in find_series(tmp_path).series] == [[10, 11, 12], [20, 21, 22]]
 
 
+@pytest.mark.parametrize(("offset_hu", "reason"), [(3, "lossy copy"), (200, "several different images")])
+def test_a_lossy_image_is_a_copy_only_if_it_looks_like_one(tmp_path, offset_hu, reason):
+    write_stack(tmp_path, [0, 1])
+    write_ct(tmp_path / "lossy", np.full((8, 10), offset_hu, np.int16), LossyImageCompression="01")
+    assert reason in dict(find_series(tmp_path).skipped)[tmp_path / "lossy"]
+
+
 def test_rivals_for_one_position_are_both_left_out(tmp_path):
     write_stack(tmp_path, [0, 1, 2, 3])
     write_ct(tmp_path / "rival", np.full((8, 10), 99, np.int16), z=2)

@@ -137,13 +137,15 @@ def test_neither_file_of_a_metaimage_is_overwritten(tmp_path, identity_model):
     (tmp_path / "a.raw").write_text("mine")
     with pytest.raises(InputError, match=r"a\.raw already exists"):
         denoise(tmp_path / "in", tmp_path / "a.mhd", model=identity_model)
+    with pytest.raises(InputError, match="cannot hold '%'"):
+        denoise(tmp_path / "in", tmp_path / "25% dose.mhd", model=identity_model)
 
 
 @pytest.mark.parametrize("compress", [False, True])
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_a_cut_volume_is_never_read_as_values(tmp_path, suffix, compress):
     path = write_volume(tmp_path / f"a{suffix}", compress=compress)
-    assert not survey(tmp_path, decode=True).skipped
+    assert not survey(tmp_path, decode="all").skipped
     data = max(tmp_path.glob("a.*"), key=lambda file: file.stat().st_size)
     whole = data.read_bytes()
     for length in (0, 100, len(whole) // 2, len(whole) - 2):
@@ -153,7 +155,10 @@ def test_a_cut_volume_is_never_read_as_values(tmp_path, suffix, compress):
 
 
 def test_what_is_not_one_volume_in_hu_is_refused(tmp_path):
-    write_volume(tmp_path / "shifted.nii", HU + 1024)
+    write_volume(tmp_path / "shifted.nii", np.where(HU > 2900, -2000, HU + 1024))
+    (path := write_volume(tmp_path / "wider.mha")).write_bytes(
+        path.read_bytes().replace(b"MET_SHORT", b"MET_CHAR")
+    )
     write_volume(tmp_path / "scaled.mha", (HU / 1000).astype(np.float32))
     nibabel.Nifti1Image(np.zeros((4, 4, 4, 2), np.int16), np.eye(4)).to_filename(tmp_path / "phases.nii")
     (tmp_path / "far.mhd").write_text("DimSize = 2 2 2\nElementType = MET_CHAR\nElementDataFile = ../x.raw\n")
@@ -162,8 +167,9 @@ def test_what_is_not_one_volume_in_hu_is_refused(tmp_path):
         "phases.nii": "4 dimensions",
         "scaled.mha": "not in HU",
         "shifted.nii": "not in HU",
+        "wider.mha": "more voxels",
     }
-    found = survey(tmp_path, decode=True)
+    found = survey(tmp_path, decode="all")
     assert not found.series and [path.name for path, _ in found.skipped] == list(reasons)
     assert all(reasons[path.name] in reason for path, reason in found.skipped)
 
@@ -176,11 +182,18 @@ def test_what_is_not_one_volume_in_hu_is_refused(tmp_path):
         ("full/case1 full/case2 low/case1", "aba"),
         ("case1_ct case1_low_dose case2_ct", "aab"),
         ("p1/arterial p1/venous p2/arterial", "aab"),
-        ("p1/phase1 p1/phase2 p2/phase1", "aaa"),
-        ("dose10/case1 dose25/case1", "aa"),
+        ("p1/phase1 p1/phase2 p2/phase1", "aab"),
+        ("dose10/case1 dose25/case1 dose25/case2", "aab"),
+        ("L067/1mm/ct L067/3mm/ct L096/1mm/ct", "aab"),
+        ("p1/planning/ct p1/week1/ct p2/week1/ct", "aab"),
+        ("noisy/anna clean/anna noisy/bert", "aab"),
+        ("full_1mm_L067 full_3mm_L067 full_1mm_L096", "aab"),
+        ("p1/this p1/that", "aa"),
+        ("p1/x1 p1/x2 p2/x1", "aaa"),
+        ("one/anna two/anna one/bert", "aaa"),
     ],
 )
-def test_paths_tell_whose_a_volume_is_and_never_part_one_patient(tmp_path, paths, patients):
+def test_paths_tell_whose_a_volume_is_and_in_doubt_join_patients(tmp_path, paths, patients):
     files = [write_volume(tmp_path / "data" / f"{path}.nii") for path in paths.split()]
     keys = {series.place: series.patient for series in find_series(tmp_path / "data").series}
     assert [[keys[a] == keys[b] for a in files] for b in files] == [
@@ -188,8 +201,53 @@ def test_paths_tell_whose_a_volume_is_and_never_part_one_patient(tmp_path, paths
     ]
 
 
+def test_a_conversion_beside_its_dicom_is_the_same_patient(tmp_path):
+    for z, hu in enumerate(HU):
+        write_ct(
+            tmp_path / "a" / str(z), hu, ImagePositionPatient=[-10, 20, 30 + 3 * z], PixelSpacing=[0.75] * 2
+        )
+    write_volume(tmp_path / "b" / "ct.nii", order="RAS")
+    dicom, volume = find_series(tmp_path).series
+    assert dicom.patient == volume.patient
+
+
+def test_volumes_that_are_joined_in_doubt_become_dicom_of_different_patients(tmp_path, identity_model):
+    for name in ("alice", "bob"):
+        write_volume(tmp_path / "in" / name / "x1.nii")
+    denoise(tmp_path / "in", tmp_path / "out", model=identity_model)
+    assert [len({one.patient for one in find_series(tmp_path / name).series}) for name in ("in", "out")] == [
+        1,
+        2,
+    ]
+
+
+@pytest.mark.parametrize("codes", [(0, 0), (1, 2)])
+def test_a_nifti_keeps_both_of_its_orientations_or_their_lack(tmp_path, identity_model, codes):
+    image = nibabel.Nifti1Image(HU.T, None)
+    image.set_qform(np.diag([1, 1, 3, 1]), codes[0])
+    image.set_sform(np.diag([1, 1, 3, 1]) + 50 * np.eye(4, k=3), codes[1])
+    type(image)(HU.T, None, image.header).to_filename(tmp_path / "a.nii")
+    denoise(tmp_path / "a.nii", tmp_path / "b.nii", model=identity_model)
+    assert_same_geometry(sitk.ReadImage(tmp_path / "a.nii"), sitk.ReadImage(tmp_path / "b.nii"))
+    np.testing.assert_array_equal(*(nibabel.load(tmp_path / name).affine for name in ("a.nii", "b.nii")))
+
+
+def test_an_offset_follows_links_and_spares_what_fedct_wrote(tmp_path, identity_model):
+    write_volume(tmp_path / "data" / "linac" / "a.mha", HU + 1024).rename(
+        tmp_path / "data" / "linac" / "A.MHA"
+    )
+    (tmp_path / "data" / "fedct-manifest.yaml").write_text("offset_hu: {linac: -1024}")
+    (tmp_path / "link").symlink_to(tmp_path / "data" / "linac")
+    denoise(tmp_path / "link", tmp_path / "link" / "b.nii", model=identity_model)
+    np.testing.assert_array_equal(
+        [one.volume().hu for one in find_series(tmp_path / "link").series], [HU, HU]
+    )
+    with pytest.raises(InputError, match="would not be followed"):
+        find_series(tmp_path)
+
+
 def test_volumes_that_are_joined_in_doubt_share_no_personal_calibration(tmp_path):
-    for name in ("jones_cbct", "jones_ct", "smith_cbct"):
+    for name in ("a_jones_cbct", "a_jones_ct", "a_smith_cbct"):
         write_volume(tmp_path / f"{name}.nii")
     cbct, ct, other = find_series(tmp_path).series
     assert cbct.patient == other.patient

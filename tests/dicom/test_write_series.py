@@ -144,6 +144,23 @@ def test_a_simulation_scales_the_dose_and_is_not_a_restoration(tmp_path, exposur
     assert derive(restored, tmp_path / "again", derivation=Derivation("a", "b", 0.5)).denoised
 
 
+def test_repeatable_uids_are_equal_only_for_the_same_image_of_the_same_patient(tmp_path):
+    uids = []
+    for number, changes in enumerate(({}, {}, {"PatientID": "corrected"}, {"ConvolutionKernel": "BONE"})):
+        source = only_series(write_ct(tmp_path / str(number) / "a", SOPInstanceUID="1.7", **changes))
+        (path,) = write_derived(
+            source, source.volume().hu, tmp_path / str(number), RESTORATION, repeatable="a"
+        )
+        uids.append((pydicom.dcmread(path).SeriesInstanceUID, pydicom.dcmread(path).SOPInstanceUID))
+    assert uids[0] == uids[1] and len({one for pair in uids for one in pair}) == 6
+
+
+def test_a_name_in_a_mislabelled_character_set_keeps_its_bytes(tmp_path):
+    path = write_ct(tmp_path / "a", SpecificCharacterSet="ISO_IR 100", PatientName="Müller")
+    path.write_bytes(path.read_bytes().replace(b"ISO_IR 100", b"ISO_IR 192"))
+    assert b"M\xfcller" in derive(only_series(path), tmp_path / "out").paths[0].read_bytes()
+
+
 def test_a_malformed_element_is_left_out_with_a_notice(tmp_path, caplog):
     path = write_ct(tmp_path / "a", TableHeight="123.5")
     path.write_bytes(path.read_bytes().replace(b"123.5", b"123,5"))

@@ -22,7 +22,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def until(condition, seconds=120):
+def until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"

@@ -152,10 +152,38 @@ def test_a_manifest_settles_patients_pairs_kinds_and_the_split(site):
     assert [one.simulated for one in data.training_series] == [False] and len(data.held_out) == 1
 
 
+def test_what_a_manifest_says_of_a_series_holds_for_its_copies_and_its_results(
+    site, tmp_path, identity_model
+):
+    shutil.copytree(site / "phantom-7-3", site / "2019")
+    (site / "fedct-manifest.yaml").write_text("patients: {a: phantom-7-3}\nheld_out: phantom-7-3\nexclude:\n")
+    assert [(one.path.name, one.split) for one in check_data(site).series if one.split != "training"] == [
+        ("2019", "held_out")
+    ]
+    denoise(site / "2019", tmp_path / "out", model=identity_model)
+    assert evaluate(tmp_path / "out", site / "phantom-7-3").scores.mae == 0
+
+
+def test_a_patient_who_has_trained_is_not_held_out_under_another_name(site, tmp_path):
+    load_site_data(site, ALL_TRAIN, split_file=tmp_path / "split.json")
+    (site / "fedct-manifest.yaml").write_text("patients: {new: phantom-7-1}\nheld_out: phantom-7-1")
+    data = load_site_data(site, DataSettings(), split_file=tmp_path / "split.json")
+    assert (data.training_patients, data.held_out) == (3, [])
+
+
+def test_a_split_of_the_first_format_is_honoured(site, tmp_path):
+    split = check_data(site).split
+    (path := tmp_path / "split.json").write_text(
+        json.dumps({"version": 1, "training": split["held_out"], "held_out": []})
+    )
+    assert split["held_out"][0] in load_site_data(site, DataSettings(), split_file=path).training
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("exclude: [phantom-9]", "no such file"),
+        ("exclude: [p**]", "no such file"),
         ("pair: []", "Did you mean 'pairs'"),
         ("pairs: [{degraded: ., reference: phantom-7-0}]", "holds 4 series"),
         ("pairs: [{degraded: phantom-7-0, reference: phantom-7-0}]", "another series"),

@@ -62,6 +62,7 @@ class Method(nn.Module, ABC):
     settings: Any  # a frozen dataclass that describes the model fully
     context_slices: int  # neighbours needed on each side
     hu_range: tuple[float, float]  # values outside it pass through unchanged
+    calls_its_layers = True  # also in 16 bits, so that hooks on them see all that it computes
 
     @abstractmethod
     def __init__(self, settings: Any) -> None:

@@ -51,7 +51,7 @@ def test_slices_never_mix(method):
         True,
     )
     training = replace(load_recipe(method.name, "tiny").training, patch_px=16)
-    sampler = SiteData([series], 1, [], method.degradation).sampler(training, method.context_slices, CPU)
+    sampler = SiteData({}, [], method.degradation, 1).build(training, method.context_slices, CPU, [series])
     batch = sampler.draw(3, torch.manual_seed(0))
     images = {name: value for name, value in vars(batch).items() if name.endswith("_hu") and value.ndim == 4}
     other = replace(batch, **{name: torch.cat([hu[:2], 100 - 2 * hu[2:]]) for name, hu in images.items()})

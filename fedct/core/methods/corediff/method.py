@@ -56,6 +56,7 @@ class CoreDiff(Method):
     def __init__(self, settings: CoreDiffSettings) -> None:
         super().__init__(settings)
         self.context_slices, self.hu_range = settings.context_slices, settings.hu_range
+        self.calls_its_layers = not settings.input_zero_hu
         self.network = ClearNet(
             2 * settings.context_slices + 1, settings.width, settings.depths, settings.modulation_width
         )

@@ -1,0 +1,1 @@
+"""Differential privacy for each patient: DP-SGD on a small adapter."""
