@@ -8,7 +8,7 @@ address: coordinator.example.org:8470
 methods: [corediff]  # add diffuce for cone-beam CT
 preset: compact  # paper needs a GPU at each site
 # rounds: 40
-# strategy: median  # with three sites or more, one that misleads is outvoted
+strategy: median  # with three sites or more, one that misleads is outvoted
 # init: /state/server/studies/001/corediff.safetensors  # start from an earlier study's model
 # recipes:
 #   corediff:

@@ -56,6 +56,7 @@ _BODY_LIMITS = {
     b"/v1/fleet/push-messages": 4 * _SMALL_BODY_BYTES,
     b"/v1/fleet/push-object": CHUNK_BYTES + 4 * _SMALL_BODY_BYTES,
 }
+_NEWS = ("activate-node", "push-messages", "push-object")  # calls after which the round loop has work
 _TRANSFERS_AT_ONCE = 2
 _WARN_EVERY_S = 600
 _PIECE_BYTES = 256 * 1024
@@ -106,7 +107,7 @@ class Gateway:
                     self._warned_s = time.monotonic()
                 response = Response(status_code=507 if is_disk_full(error) else 500)
             await response(scope, receive, send_with_time)
-        if response is self._link.app or scope["path"] in TRANSFERS:
+        if scope["path"].endswith(_NEWS):
             self._link.changed.set()
 
     async def _answer(self, request: Request, buffer: IO[bytes]) -> ASGIApp:
