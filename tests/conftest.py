@@ -69,3 +69,19 @@ def identity_model(tmp_path_factory):
     path = tmp_path_factory.mktemp("model") / "identity.safetensors"
     save_model(path, build_method("corediff", load_recipe("corediff", "tiny").model), {})
     return path
+
+
+@pytest.fixture(scope="session")
+def with_public_base(tmp_path_factory):
+    """Gives a home the generated patients and tiny CoreDiff base, which take seconds to make."""
+    import shutil
+
+    from fedct.config import load_recipe
+    from fedct.core.hardware import CPU
+    from fedct.workflows.public_base import public_base
+
+    template = tmp_path_factory.mktemp("public")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEDCT_HOME", str(template))
+        public_base(load_recipe("corediff", "tiny"), CPU)
+    return lambda home: shutil.copytree(template / "bases", home / "bases")

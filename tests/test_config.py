@@ -3,8 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from fedct.config import load_recipe, parse_settings, read_settings
+from fedct.config import load_recipe
 from fedct.errors import InputError
+from fedct.settings import parse_settings, read_settings
 from fedct.workflows.site_data import DataSettings
 from fedct.workflows.train import TrainSettings
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from fedct.cli.options import cohort_option, epsilon_option
 from fedct.cli.output import PATH, json_option, progress_display, show, table
 
 _site_option = click.option("--site", help="The site's name. Default: the only site on this machine.")
@@ -35,7 +36,8 @@ def command() -> None:
 )
 @click.option("--min-steps", type=int, help="No update leaves after fewer training steps. Default: 10.")
 @click.option("--address", metavar="HOST:PORT", help="The server's address, in place of the invitation's.")
-@click.option("--epsilon", type=float, help="Refused: this version has no differential privacy.")
+@epsilon_option
+@cohort_option
 @click.option("--config", type=PATH, help="A site file (YAML). Options override it.")
 @click.option("--check", is_flag=True, help="Test the setup and show what would leave. Sends no update.")
 @json_option
@@ -89,9 +91,9 @@ def status(site: str | None, as_json: bool) -> None:
             [("Calibration", _describe(entry)) for entry in result["calibrations"]]
             or [("Calibration", "none")]
         ),
-        ("Privacy", f"no differential privacy; scores need {result['min_patients']} patient(s) to leave"),
+        ("Privacy", _privacy(result)),
         ("Allows", f"{', '.join(result['methods'])}; updates after {result['min_steps']} steps or more"),
-        ("Shares", ", ".join(["updates", *result["share"]])),
+        ("Shares", ", ".join(["updates", *(["epsilon"] if result["privacy"] else result["share"])])),
         ("Sent", f"{messages or 'nothing'}; {sent['with_scores']} with scores; {sent['bytes'] / 1e6:.1f} MB"),
         ("Log of those", sent["log"]),
         *(("Not yet sent", f"the calibrated scores of {method}") for method in result["kept_reports"]),
@@ -134,6 +136,13 @@ def _check(site: str, invite: Path | None, config: Path | None, given: dict[str,
     show({"ok": readiness.ok, **asdict(readiness)}, "\n".join(lines), as_json)
     if not readiness.ok:
         sys.exit(1)
+
+
+def _privacy(status: dict[str, Any]) -> str:
+    if status["epsilon"] is None:
+        return f"no differential privacy; scores need {status['min_patients']} patient(s) to leave"
+    spent = f"epsilon {status['epsilon']:.3g} spent of {status['epsilon_budget']:g}"
+    return f"{spent}, for each {status['unit']} at delta {status['delta']:g}; ledger {status['ledger']}"
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import io
 import logging
 import signal
 import sys
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -51,7 +52,8 @@ class _StandardError(logging.Handler):
     """Looks the stream up for each line, so that lines stay clear of a progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(*map(printable, self.format(record).split("\n")), sep="\n", file=sys.stderr, flush=True)
+        with suppress(OSError):  # a log on a full disk must not end a study
+            print(*map(printable, self.format(record).split("\n")), sep="\n", file=sys.stderr, flush=True)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -18,7 +18,7 @@ def command() -> None:
 @epsilon_option
 @click.option("--data", type=PATH, help="The folder of CT images.")
 @click.option("--patients", type=int, help="How many would train, in place of --data.")
-@click.option("--steps", type=int, help="Private steps.  [default: 200]")
+@click.option("--steps", type=int, help="Private steps.  [default: 100]")
 @click.option("--site", help="Whose ledger pays; by default the only site's.")
 @cohort_option
 @click.option("--config", type=PATH, help="A site file or a training's settings, with a privacy section.")

@@ -20,6 +20,7 @@ def command() -> None:
 @click.option("--method", "methods", multiple=True, help="A method to train; repeatable. Default: all.")
 @click.option("--preset", help="paper, compact (the default) or tiny.")
 @click.option("--rounds", type=int, help="Rounds of each method. Default: the preset's.")
+@click.option("--max-epsilon", type=float, help="Demand privacy of every site, with at most this epsilon.")
 @click.option(
     "--min-sites", type=int, help="Sites that a round needs. Default: 1, after a wait for all invited."
 )
@@ -110,6 +111,11 @@ def status(as_json: bool) -> None:
         lines += [f"Round {one['round']}: {name} {one['reason']}." for one in site["faults"][-_SHOWN_FAULTS:]]
         if (more := len(site["faults"]) - _SHOWN_FAULTS) > 0:
             lines.append(f"{name} was left out of {more} earlier round(s) too. --json lists them.")
+        if spent := site["privacy"]:
+            lines.append(
+                f"{name} has spent epsilon {spent['study_epsilon']:.3g} here and {spent['epsilon']:.3g} in all, "
+                f"for each {spent['unit']} at delta {spent['delta']:g}."
+            )
         if site["capped"]:
             lines.append(f"{name} has more slices than one site may count for (max_share, max_share_ratio).")
     show(result, "\n".join(lines), as_json)

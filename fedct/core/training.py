@@ -64,6 +64,10 @@ class TrainingSettings:
         rate = self.stages.get(name, StageSettings()).learning_rate
         return replace(self, steps=steps, learning_rate=rate or self.learning_rate)
 
+    def reach(self, first_step: int) -> float:
+        """The sum of a round's learning rates: about how far a weight can move in it."""
+        return sum(map(self.rate_at, range(first_step, first_step + self.round_steps)))
+
     def rate_at(self, step: int) -> float:
         rise = min(1.0, (step + 1) / min(100, 0.1 * self.steps))
         return self.learning_rate * rise * (1 + math.cos(math.pi * min(1.0, step / self.steps))) / 2

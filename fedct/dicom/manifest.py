@@ -83,7 +83,7 @@ def find_manifest(images: Path) -> Manifest:
     path = next((one for folder in folders if (one := folder / MANIFEST_NAME).is_file()), None)
     if path is None:
         return Manifest()
-    from fedct.config import parse_settings, read_settings
+    from fedct.settings import parse_settings, read_settings  # pydantic is slow to import
 
     log.info("Following %s.", path)
     written = parse_settings(_Written, read_settings(path), str(path))

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from fedct.core.hardware import choose_device
-from fedct.core.methods.registry import method_class
 from fedct.errors import FedctError
 from fedct.federation.connection_faults import DistrustError, UnreachableError
 from fedct.federation.fleet_connection import persist
-from fedct.federation.messages import Welcome
 from fedct.federation.records import is_locked, locked
 from fedct.federation.report import send_kept_reports
 from fedct.federation.site_enrolment import Applicant, announce, unused_invitation
+from fedct.federation.site_privacy import require_ledgers
 from fedct.federation.site_state import SiteSettings, SiteState
 from fedct.federation.site_worker import SiteWorker
 from fedct.progress import Progress, silent
@@ -44,6 +43,7 @@ def join_study(
     invitation = unused_invitation(state, invite)
     settings, preferences = state.settings(config, options, invited=invitation is not None)
     data = settings.data_folder(site)
+    require_ledgers(state, settings)
     busy = f"{site} has already joined from another process on this machine. Stop that one first."
     if is_locked(state.folder.path):
         raise FedctError(busy)
@@ -54,12 +54,18 @@ def join_study(
         state.folder.path.chmod(0o700)  # a restore from a backup may have opened it
         remove_drafts(state.folder.path)
         load = partial(
-            load_site_data, data, settings, split_file=state.folder.split, device=device, progress=progress
+            load_site_data,
+            data,
+            settings,
+            split_file=state.folder.split,
+            private=settings.privacy is not None,
+            device=device,
+            progress=progress,
         )
         worker = SiteWorker(state, settings, load, device, progress)
         if invitation:
             applicant = Applicant.of(state, settings, invitation)
-            _prepare(worker, settings, persist(applicant.greet))
+            worker.prepare(persist(applicant.greet))
             preferences.write(state.preferences)  # first, so that no key is ever stored without its limits
             applicant.enrol()
         else:
@@ -68,18 +74,13 @@ def join_study(
     return state.folder.models()
 
 
-def _prepare(worker: SiteWorker, settings: SiteSettings, welcome: Welcome) -> None:
-    """Read the data that the study needs next, before the site counts as online and a deadline runs."""
-    worker.data_for(method_class(settings.accepted(welcome.recipes)[0].method).degradation)
-
-
 def _work(state: SiteState, settings: SiteSettings, worker: SiteWorker) -> None:
     address, was_connected = state.endpoint(settings).address, False
 
     def take_part() -> None:
         nonlocal was_connected
         try:
-            _prepare(worker, settings, announce(state, settings))
+            worker.prepare(announce(state, settings))
             with state.endpoint(settings).connect() as connection:
                 was_connected = True
                 log.info("%s is connected to %s, and waits for its tasks.", state.folder.name, address)

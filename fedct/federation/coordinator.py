@@ -5,24 +5,37 @@ import logging
 import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
 
+from fedct.config import load_recipe
+from fedct.core.hardware import choose_device
 from fedct.errors import InputError
 from fedct.federation.deliveries import Deliveries
 from fedct.federation.envelope import Envelope
 from fedct.federation.exchange import Exchange
 from fedct.federation.global_model import GlobalModel
 from fedct.federation.history import History
-from fedct.federation.messages import Task, Training
+from fedct.federation.messages import Task, Training, Welcome
 from fedct.federation.roster import RosterFile
 from fedct.federation.server_folder import ServerFolder, StudyFolder
 from fedct.federation.spool import emptied
 from fedct.federation.study import Activity, Event, Study, mean_figures
 from fedct.federation.study_settings import StudySettings
 from fedct.federation.superlink import Session, SuperLink
-from fedct.federation.update_checks import CheckedUpdate, UpdateChecks, bounded, shares, usual_size
+from fedct.federation.update_checks import (
+    CheckedUpdate,
+    UpdateChecks,
+    bounded,
+    plain_sizes,
+    shares,
+    usual_size,
+)
 from fedct.federation.weights import base_digest, carried_state, flatten
 from fedct.storage.atomic_write import when_space_allows
-from fedct.storage.model_file import save_model
+from fedct.storage.model_file import save_model, stated_id
+from fedct.workflows.public_base import public_base
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +57,7 @@ class Coordinator:
         self._roster = RosterFile(server)
         self._online: dict[str, Session] = {}
         self._site_methods: dict[str, Collection[str]] = {}
+        self._private: dict[str, bool] = {}
         self._quorum, self._lacking, self._gathered = settings.min_sites or 1, 0, False
         self._open_round: tuple[Exchange[CheckedUpdate], int, float] | None = None  # its number and deadline
         self._activity: Activity | None = None
@@ -58,6 +72,7 @@ class Coordinator:
                 model, self._held_stages = self._resume(name), {}
                 while model.rounds_done < method_plan.rounds:
                     self._gather(name)
+                    model = self._with_base(model) if self._needs_base(model) else model
                     self._run_round(model, rounds_before + model.rounds_done + 1)
                 self._finish(model)
             rounds_before += method_plan.rounds
@@ -82,14 +97,46 @@ class Coordinator:
         if missing:
             log.warning("Not delivered to %s. Start the server again to serve them.", _listed(missing))
 
-    def recipes(self) -> dict[str, dict[str, object]]:
-        """By method; first those that have yet to train."""
+    def welcome(self, authority_pem: str) -> Welcome:
         plans = self._study.plan.methods
-        return {name: plans[name].recipe for name in sorted(plans, key=self.deliveries.methods.__contains__)}
+        ends = dict(zip(plans, accumulate(plan.rounds for plan in plans.values()), strict=True))
+        return Welcome(
+            authority=authority_pem,
+            recipes={
+                name: plans[name].recipe for name in sorted(plans, key=self.deliveries.methods.__contains__)
+            },
+            study=self._study.id,
+            rounds={name: (end - plans[name].rounds + 1, end) for name, end in ends.items()},
+            max_epsilon=self._settings.max_epsilon,
+        )
 
-    def limit(self, site: str, methods: Collection[str]) -> None:
+    def limit(self, site: str, methods: Collection[str], private: bool) -> None:
         """Ask this site for no other methods, and do not wait for it in them."""
-        self._site_methods[site] = methods
+        self._site_methods[site], self._private[site] = methods, private
+
+    def _needs_base(self, model: GlobalModel) -> bool:
+        """An adapter can only adjust what a model already does."""
+        sites = self._online_for(model.recipe.method)
+        private = self._settings.max_epsilon or any(self._private.get(site) for site in sites)
+        return bool(private and not model.rounds_done and not model.plan.initial_model)
+
+    def _with_base(self, model: GlobalModel) -> GlobalModel:
+        name, recipe = model.recipe.method, model.recipe
+        # The study's own length may be a few rounds, which would make a poor base.
+        steps = load_recipe(name, recipe.preset).training.steps
+        base = public_base(replace(recipe, training=replace(recipe.training, steps=steps)), choose_device())
+        save_model(self._folder.base_model(name), base.method, base.provenance, replace=True)
+        return GlobalModel(self._study.plan, name, self._folder.base_model(name))
+
+    def _initial(self, name: str) -> Path | None:
+        if self._study.plan.methods[name].initial_model:
+            return self._folder.initial_model(name)
+        base = self._folder.base_model(name)
+        if not (self._history.rounds(name) or self._folder.checkpoint.exists()):
+            base.unlink(
+                missing_ok=True
+            )  # no round built on it, and the study's settings may have changed since
+        return base if base.exists() else None
 
     def _gather(self, method: str) -> None:
         """Wait for a quorum.
@@ -127,7 +174,7 @@ class Coordinator:
             log.info("Next, %s trains its stage %s.", method, model.stage)
         last_size = self._history.rounds(method)[-1].usual_size if model.first_step else None
         with emptied(self._server.spool / "round") as spool:
-            checks = UpdateChecks(model, self._study.id, number, spool)
+            checks = UpdateChecks(model, self._study.id, number, spool, self._settings.max_epsilon)
             exchange = Exchange(self._link, self._tasks(model, number), checks.accept)
             updates = dict(sorted(self._await_updates(exchange, method, number, last_size).items()))
             self._held_stages = {
@@ -136,7 +183,7 @@ class Coordinator:
             self._held_stages |= {exchange.asked(site): model.stage_index for site in updates}
             claims = {site: update.training_slices for site, update in updates.items()}
             counted = shares(claims, self._settings.max_share_ratio, self._settings.max_share)
-            usual = usual_size([update.size for update in updates.values()], last_size)
+            usual = usual_size(plain_sizes(updates.values()), last_size)
             model.advance(
                 [(bounded(one.change, one.size, usual), counted[site]) for site, one in updates.items()]
             )
@@ -150,6 +197,7 @@ class Coordinator:
             faults=exchange.faults,
             duration_s=time.monotonic() - started_s,
             capped=tuple(site for site, claim in claims.items() if claim and claim > counted[site]),
+            privacy={site: update.privacy for site, update in updates.items() if update.privacy},
             usual_size=usual,
         )
         when_space_allows(lambda: model.save(self._folder.checkpoint, event), self._folder.checkpoint)
@@ -157,7 +205,14 @@ class Coordinator:
         means = mean_figures(event.scores.values())
         quality = f"; it began at {means['psnr']:.2f} dB (input {means['input_psnr']:.2f})" if means else ""
         rounds = self._study.plan.rounds
-        log.info("Round %d/%d: %s in %.1f s%s.", number, rounds, _listed(updates), event.duration_s, quality)
+        log.info(
+            "Round %d/%d: %s in %.1f s%s.",
+            number,
+            rounds,
+            _listed(updates) or "no site",
+            event.duration_s,
+            quality,
+        )
 
     def _tasks(self, model: GlobalModel, number: int) -> Callable[[Session], Envelope]:
         """A connection that has trained in an earlier round gets only the stages that have changed since."""
@@ -197,21 +252,28 @@ class Coordinator:
                 site: update for site, update in updates.items() if self._is_member(exchange.asked(site))
             }
             online, late = self._online_for(method), time.monotonic() > deadline_s
-            if not late or len(updates) < self._quorum:  # whoever comes, or comes back, starts at once
+            needed = self._needed(method, exchange.spent)
+            if not late or len(updates) < needed:  # whoever comes, or comes back, starts at once
                 exchange.ask({site: online[site] for site in online.keys() - updates.keys()})
             if late or not exchange.awaited(online):
                 self._drop_outliers(exchange, updates, last_size)
-                if len(updates) >= self._quorum:
+                if len(updates) >= needed:
                     exchange.close()
                     self._open_round = None
                     return updates
-            self._count(len(updates) + len(exchange.awaited(online)))
+            self._count(len(updates) + len(exchange.awaited(online)) + self._quorum - needed)
             self._tend()
+
+    def _needed(self, method: str, spent: set[str]) -> int:
+        """Updates for a round. A study goes on without sites whose privacy budget is spent, even if all are."""
+        if spent and not any(self._takes(site, method) for site in self._roster.names("enrolled") - spent):
+            return 0
+        return max(1, self._quorum - len(spent))
 
     def _drop_outliers(
         self, exchange: Exchange[CheckedUpdate], updates: dict[str, CheckedUpdate], last_size: float | None
     ) -> None:
-        usual = usual_size([update.size for update in updates.values()], last_size)
+        usual = usual_size(plain_sizes(updates.values()), last_size)
         for site, update in list(updates.items()):
             if update.size > self._settings.max_norm_ratio * usual > 0:
                 exchange.fault(site, f"sent a change whose norm is {update.size / usual:.3g} times the usual")
@@ -261,10 +323,7 @@ class Coordinator:
                 self._activity = activity
 
     def _resume(self, name: str) -> GlobalModel:
-        plan = self._study.plan
-        model = GlobalModel(
-            plan, name, self._folder.initial_model(name) if plan.methods[name].initial_model else None
-        )
+        model = GlobalModel(self._study.plan, name, self._initial(name))
         event = model.restore(self._folder.checkpoint)
         logged = len(self._history.rounds(name))
         if event and logged == event.step:  # the server stopped between the checkpoint and the history
@@ -287,8 +346,12 @@ class Coordinator:
             "rounds": model.rounds_done,
             "strategy": self._study.plan.strategy,
             "sites": len({site for event in self._history.rounds(name) for site in event.sites}),
-            "initial_model": model.plan.initial_model,
+            "initial_model": (initial := self._initial(name)) and stated_id(initial),
         }
+        if spent := {
+            site: one for event in self._history.rounds(name) for site, one in event.privacy.items()
+        }:
+            provenance["privacy"] = [one.model_dump() for one in spent.values()]  # of each site that had it
         path = self._folder.model(name)
         when_space_allows(lambda: save_model(path, model.method, provenance), path)
         self._folder.checkpoint.unlink()

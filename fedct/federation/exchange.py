@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from fedct.errors import InputError
 from fedct.federation.envelope import Envelope
-from fedct.federation.messages import Reply
+from fedct.federation.messages import Failure, Reply
 from fedct.federation.superlink import Session, SuperLink, Ticket
 
 log = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ class Exchange(Generic[T]):
         self._asked: dict[str, Session] = {}
         self._open: dict[str, Ticket] = {}
         self.faults: dict[str, str] = {}
+        self.spent: set[str] = set()  # the sites whose privacy budget allows no more
 
     def ask(self, online: Mapping[str, Session]) -> None:
         due: dict[int, tuple[Envelope, list[Session]]] = {}  # sites that get the same task share one copy
@@ -55,6 +56,10 @@ class Exchange(Generic[T]):
                     continue
                 self._withdraw(site)  # which frees the disk for what `accept` may write
                 reply = Reply.decode(envelope.record, site)
+                if reply.failure == Failure.BUDGET_SPENT:
+                    self.spent.add(site)
+                    self.faults[site] = "has spent its privacy budget"
+                    continue
                 if reply.failure:
                     raise ValueError(f"the error code {reply.failure}")
                 result = self._accept(site, reply, envelope)
@@ -62,6 +67,7 @@ class Exchange(Generic[T]):
                 self.fault(site, f"sent {error if isinstance(error, ValueError) else 'an unreadable reply'}")
             else:
                 self.faults.pop(site, None)
+                self.spent.discard(site)
                 yield site, result
 
     def close(self) -> None:

@@ -7,12 +7,13 @@ import safetensors
 import safetensors.torch
 import torch
 
-from fedct.config import Recipe, build_method, parse_settings
+from fedct.config import Recipe, build_method
 from fedct.core.methods.method import Stage
 from fedct.core.training import WeightAverage
 from fedct.errors import InputError
 from fedct.federation.strategy import StrategySettings, Updates, build_strategy
 from fedct.federation.study import Event, Plan
+from fedct.settings import parse_settings
 from fedct.storage.atomic_write import write_file
 from fedct.storage.model_file import load_model
 
@@ -21,13 +22,13 @@ class GlobalModel:
     """One method, taken through its stages in order."""
 
     def __init__(self, plan: Plan, name: str, initial: Path | None = None) -> None:
-        """`initial` is the model that the plan starts from, if it names one."""
+        """`initial` is the model to start from."""
         self.plan = plan.methods[name]
         self.recipe = parse_settings(Recipe, self.plan.recipe, "The study's recipe")
         self.method = (
             load_model(initial).method if initial else build_method(name, self.recipe.model, plan.seed)
         )
-        self.rounds_done = 0
+        self.rounds_done, self._fresh = 0, initial is None
         self._strategy_settings = parse_settings(StrategySettings, plan.strategy, "The study's strategy")
         self._begin_stage()
 
@@ -50,16 +51,17 @@ class GlobalModel:
 
     @property
     def reach(self) -> float:
-        """The sum of the next round's learning rates: about how far a weight can move in it."""
-        schedule = self.recipe.training.for_stage(self.stage.name, self.stage_steps)
-        first = self.first_step
-        return sum(map(schedule.rate_at, range(first, first + schedule.round_steps)))
+        return self.recipe.training.for_stage(self.stage.name, self.stage_steps).reach(self.first_step)
 
     @torch.no_grad()
     def advance(self, updates: Updates) -> None:
         """Finish a round. A stage ends on the average of its recent weights."""
         parameters = self.stage.parameters()
-        weights = self.strategy.step(parameters, updates)
+        weights = (
+            self.strategy.step(parameters, updates)
+            if updates
+            else {k: v.clone() for k, v in parameters.items()}
+        )
         self._average.update(weights, self.recipe.training.round_steps)
         self.rounds_done += 1
         if self.first_step == 0:
@@ -105,7 +107,7 @@ class GlobalModel:
         return event
 
     def _begin_stage(self) -> None:
-        if self.stage.begin and not self.plan.initial_model:
+        if self.stage.begin and self._fresh:
             self.stage.begin()
         self._reset_optimiser()
 

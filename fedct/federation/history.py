@@ -72,6 +72,8 @@ class History:
                 yield entry(
                     site, event.step, "", {}, **({"scores": "withheld"} if event.kind == "final" else {})
                 )
+        for site, spent in event.privacy.items():
+            yield entry(site, event.step + 1, "", spent.model_dump(exclude={"unit"}), privacy_unit=spent.unit)
         if event.kind == "round":
             yield entry(None, event.step, "", mean_figures(event.scores.values()))
             yield entry(None, event.step + 1, "round_", {"sites": len(event.sites), "s": event.duration_s})

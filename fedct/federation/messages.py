@@ -54,6 +54,7 @@ class Failure(StrEnum):
     UNUSABLE_TASK = "unusable_task"
     OUT_OF_MEMORY = "out_of_memory"
     FAILED = "failed"
+    BUDGET_SPENT = "budget_spent"  # it trains no more, but stays for the final models
 
 
 class Greeting(Record):
@@ -64,6 +65,7 @@ class Greeting(Record):
     methods: tuple[Name, ...] | None = Field(
         default=None, max_length=32
     )  # those that it is about to take part in
+    private: bool = False  # whether it trains with differential privacy, and so needs a trained base
 
 
 class Enrolment(Record):
@@ -73,13 +75,25 @@ class Enrolment(Record):
     token: Hex
 
 
+class Privacy(Fields):
+    """What a site has spent with an update. It follows from its settings and its rounds, not from its data."""
+
+    epsilon: Figure  # by its cohort, in all
+    study_epsilon: Figure
+    delta: Figure
+    unit: Literal["patient"]
+
+
 class Update(Fields):
     """Describes the array that comes with it: the trained weights minus those that the task carried."""
 
     study: Hex
     round: Count
     layout_sha256: Hex  # of the tensors' names and shapes
-    training_slices: Count | None  # the site's share in the mean, unless it withholds that
+    training_slices: (
+        Count | None
+    )  # the site's share in the mean, unless it withholds that; under privacy, a set number
+    privacy: Privacy | None = None
 
 
 class Reply(Record):
@@ -106,6 +120,9 @@ class Welcome(Record):
 
     authority: str  # its certificate, which may have been renewed
     recipes: dict[str, dict[str, Any]]  # by method; first those that have yet to train, in their order
+    study: Hex
+    rounds: dict[str, tuple[Count, Count]]  # by method, its first and last
+    max_epsilon: Annotated[float, Field(ge=1e-3, le=1e4)] | None  # for this study, if it demands privacy
 
 
 class Training(Fields):

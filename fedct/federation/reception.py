@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from fedct.errors import InputError
 from fedct.federation.coordinator import Coordinator
-from fedct.federation.messages import ENROL_PATH, GREET_PATH, Enrolment, Greeting, Refusal, Report, Welcome
+from fedct.federation.messages import ENROL_PATH, GREET_PATH, Enrolment, Greeting, Refusal, Report
 from fedct.federation.records import NewerVersionError, Record
 from fedct.federation.roster import RosterFile
 
@@ -24,8 +24,8 @@ class Reception:
             elif self._site(key) != greeting.site:
                 raise Refusal("unknown_site")
             elif greeting.methods is not None:
-                self._coordinator.limit(greeting.site, greeting.methods)
-            return Welcome(authority=self._authority_pem, recipes=self._coordinator.recipes()).encode()
+                self._coordinator.limit(greeting.site, greeting.methods, greeting.private)
+            return self._coordinator.welcome(self._authority_pem).encode()
         if path == ENROL_PATH:
             enrolment = _decoded(Enrolment, body)
             self._roster.enrol(enrolment.site, enrolment.token, key)

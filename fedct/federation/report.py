@@ -56,6 +56,7 @@ def report_scores(
             model.method.degradation,
             split_file=state.folder.split,
             scoring_only=True,
+            private=settings.privacy is not None,
             device=device,
             progress=progress,
         )

@@ -25,6 +25,10 @@ class StudyFolder:
     def model(self, method: str) -> Path:
         return self.path / f"{method}.safetensors"
 
+    def base_model(self, method: str) -> Path:
+        """From generated patients, where private sites needed one."""
+        return self.path / "initial" / f"{method}-base.safetensors"
+
     def initial_model(self, method: str) -> Path:
         """The study's own copy of the model that it starts from."""
         return self.path / "initial" / f"{method}.safetensors"

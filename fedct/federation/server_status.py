@@ -37,7 +37,14 @@ def server_status(*, home: Path | None = None) -> dict[str, Any]:
             "awaited": bool(open_round and name in open_round.awaited),
             "rounds": 0,
         }
-        sites[name] |= {"final": [], "fault": None, "faults": [], "capped": False, "scores": {}}
+        sites[name] |= {
+            "final": [],
+            "fault": None,
+            "faults": [],
+            "capped": False,
+            "privacy": None,
+            "scores": {},
+        }
     for event in events:
         for name in sites.keys() & event.sites:
             _note(sites[name], event, name)
@@ -94,6 +101,8 @@ def _note(site: dict[str, Any], event: Event, name: str) -> None:
         site.update(rounds=site["rounds"] + 1, capped=name in event.capped)
     elif event.kind == "final" and event.method not in site["final"]:
         site["final"].append(event.method)
+    if spent := event.privacy.get(name):
+        site["privacy"] = spent.model_dump()
     if scores := event.scores.get(name):
         latest = site["scores"].setdefault(event.method, {})
         latest.update(figures(scores), step=event.step, window_hu=list(scores.window_hu))

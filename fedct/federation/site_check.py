@@ -18,9 +18,11 @@ from fedct.federation.connection_faults import ClockError, DistrustError, Refuse
 from fedct.federation.messages import Greeting
 from fedct.federation.site_enrolment import Applicant, unused_invitation
 from fedct.federation.site_policy import Shared
+from fedct.federation.site_privacy import StudyPrivacy, require_ledgers
 from fedct.federation.site_state import SiteSettings, SiteState
 from fedct.progress import Progress, silent
 from fedct.storage.home import SiteFolder
+from fedct.workflows.privacy_budget import Budget
 from fedct.workflows.site_data import SiteData, load_site_data
 
 # One greeting passes these in turn, so the kind of its error tells how far it came.
@@ -84,11 +86,16 @@ def check_site(
 
     def study() -> str:
         recipes.extend(settings.accepted(welcome.recipes))
+        settings.privacy_for(welcome.max_epsilon)
+        require_ledgers(state, settings)
         for recipe in recipes:
             stages = "; ".join(map(str, build_method(recipe.method, recipe.model).stages()))
-            updates[recipe.method] = (
-                f"after {recipe.training.round_steps} steps, the change to one stage: {stages}"
+            how = (
+                "with differential privacy"
+                if settings.privacy
+                else f"after {recipe.training.round_steps} steps"
             )
+            updates[recipe.method] = f"{how}, the change to one stage: {stages}"
         return f"This site's settings allow its {' and '.join(updates)}."
 
     def hardware() -> str:
@@ -113,6 +120,12 @@ def check_site(
                 f"For {kind.replace('_', '-')} CT, {loaded.training_patients} patient(s) train with {slices} "
                 f"slices, and {held_out} are held out."
             )
+        if settings.privacy:
+            Budget(state.folder, settings.privacy).require_hope(loaded.training_patients)
+            if checks["study"].result == "ok" and (privacy := settings.privacy_for(welcome.max_epsilon)):
+                lines.append(
+                    StudyPrivacy(state, settings, privacy, welcome).describe(loaded.training_patients)
+                )
         return " ".join(lines)
 
     applicant = Applicant.of(state, settings, invitation) if invitation else None
@@ -167,7 +180,15 @@ def _read_data(
         split = Path(drafts) / state.folder.split.name
         if state.folder.split.exists():
             shutil.copyfile(state.folder.split, split)
-        return load_site_data(folder, settings, kind, split_file=split, device=device, progress=progress)
+        return load_site_data(
+            folder,
+            settings,
+            kind,
+            split_file=split,
+            private=settings.privacy is not None,
+            device=device,
+            progress=progress,
+        )
 
 
 def _would_leave(
@@ -179,7 +200,11 @@ def _would_leave(
     lines += [f"Each round of {method}: {what}." for method, what in updates.items()]
     if not updates:
         lines.append("Each round: the change to the model's weights.")
-    if "slice_count" in settings.share:
+    if settings.privacy:
+        lines.append(
+            "Each round: the epsilon spent, delta, and the setting privacy.weight. No count from the data."
+        )
+    elif "slice_count" in settings.share:
         counts = " or ".join(dict.fromkeys(str(slices) for slices, _ in data.values()))
         lines.append(f"Each round: the number of training slices{f', {counts}' if counts else ''}.")
     patients = max((held_out for _, held_out in data.values()), default=settings.min_patients)
@@ -189,6 +214,6 @@ def _would_leave(
         lines.append(f"{when}: {f'no scores, because {reason}' if reason else shared}")
     return [
         *lines,
-        "On an error: one of four fixed codes.",
+        "On an error: one of five fixed codes.",
         "Never: an image, a DICOM tag, a path or an error's text.",
     ]

@@ -1,15 +1,17 @@
 """What a site agrees to do, and what it lets out. No message can change it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
-from fedct.config import Recipe, parse_settings
+from fedct.config import Recipe
 from fedct.core.limits import require_within
 from fedct.core.methods.registry import METHOD_NAMES
 from fedct.errors import InputError
 from fedct.federation.messages import HeldOutScores, Quality, Training
 from fedct.metrics.scores import Scores
+from fedct.privacy.settings import PrivacySettings
+from fedct.settings import parse_settings
 from fedct.workflows.score_site import SiteScores
 
 Shared = Literal["slice_count", "round_scores", "final_scores", "calibrated_scores"]
@@ -27,6 +29,8 @@ class SitePolicy:
     min_training_patients: int = 1
     share: tuple[Shared, ...] = get_args(Shared)
     min_patients: int = 3  # behind each score
+    privacy: PrivacySettings | None = None
+    waive_privacy: bool = False  # lets a site that has a ledger train without it
 
     def __post_init__(self) -> None:
         if not self.methods or set(self.methods) - set(METHOD_NAMES):
@@ -62,12 +66,25 @@ class SitePolicy:
                 f"The study builds on the backbone {backbone!r:.200}, which this site has not allowed. If it may "
                 "read that folder or cached hub model, add it to its setting 'backbones', or use --backbone."
             )
-        if recipe.training.round_steps < self.min_steps:
+        if recipe.training.round_steps < self.min_steps and not self.privacy:
             raise DeclinedError(
                 f"The study asks for an update after {recipe.training.round_steps} step(s), but this site's "
                 f"min_steps is {self.min_steps}. Ask the coordinator for longer rounds, or lower min_steps."
             )
         return recipe
+
+    def privacy_for(self, max_epsilon: float | None) -> PrivacySettings | None:
+        """A study's demand can only tighten the site's own settings."""
+        if max_epsilon is None:
+            return self.privacy
+        if self.privacy is None:
+            raise DeclinedError(
+                f"The study demands differential privacy, and takes at most epsilon {max_epsilon:g}. "
+                "Give this site's budget with --epsilon."
+            )
+        return replace(
+            self.privacy, study_epsilon=min(max_epsilon, self.privacy.study_epsilon or max_epsilon)
+        )
 
     def require_whole_round(self, work: Training, recipe: Recipe) -> None:
         """Steps beyond the schedule's end have no learning rate, so they would not count towards `min_steps`."""
@@ -85,6 +102,8 @@ class SitePolicy:
 
     def withholds(self, kind: Shared, patients: int) -> str | None:
         """Why scores over this many patients must stay, if they must."""
+        if self.privacy:
+            return "they are exact, and so outside its privacy guarantee."
         if kind not in self.share:
             return f"its setting 'share' leaves out {kind}."
         if patients < self.min_patients:
@@ -107,6 +126,8 @@ class SitePolicy:
         )
 
     def shared_count(self, training_slices: int) -> int | None:
+        if self.privacy:
+            return self.privacy.weight
         return training_slices if "slice_count" in self.share else None
 
 

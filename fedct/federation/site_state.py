@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedct.config import parse_settings, read_settings
 from fedct.errors import InputError
 from fedct.federation.address import Address
 from fedct.federation.certificates import load_key
@@ -13,6 +12,8 @@ from fedct.federation.fleet_connection import Endpoint
 from fedct.federation.records import Record, Version
 from fedct.federation.sent_log import SentLog
 from fedct.federation.site_policy import SitePolicy
+from fedct.privacy.settings import SHORT_FORMS
+from fedct.settings import parse_settings, read_settings
 from fedct.storage.home import SiteFolder
 from fedct.workflows.site_data import DataSettings
 
@@ -111,7 +112,7 @@ class SiteState:
             given.pop("address", None)  # it stood in for the last invitation's
         layers = [(written, config.parent)] if config else []
         for values, base in [*layers, (options or {}, Path())]:
-            given |= values
+            given = _overlaid(given, values)
             if (data := values.get("data")) is not None:
                 if not data or not isinstance(
                     data, str | Path
@@ -123,11 +124,6 @@ class SiteState:
         for name in ("methods", "backbones", "share"):
             if isinstance(given.get(name), str):
                 given[name] = [given[name]]
-        if "epsilon" in given:
-            raise InputError(
-                "This version of fedct cannot train with differential privacy, so it refuses epsilon. "
-                "Nothing was sent. Leave epsilon out only if this site may train without that guarantee."
-            )
         settings = parse_settings(SiteSettings, given, str(config or "The site's settings"))
         return settings, Preferences(given=given)
 
@@ -135,3 +131,11 @@ class SiteState:
         membership = Membership.read(self.membership)
         key = load_key(membership.private_key.encode(), self.membership)
         return Endpoint(settings.address or membership.address, membership.authority, key, self.sent.request)
+
+
+def _overlaid(given: dict[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    short = {name: values[name] for name in SHORT_FORMS if name in values}
+    merged = given | {name: value for name, value in values.items() if name not in short}
+    if short and isinstance(section := merged.get("privacy") or {}, Mapping):
+        merged["privacy"] = {**section, **short}
+    return merged

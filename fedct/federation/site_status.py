@@ -1,16 +1,19 @@
 """What a site holds, and what has left it."""
 
 from collections import Counter
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 from fedct.federation.records import is_locked
 from fedct.federation.site_policy import SitePolicy
+from fedct.federation.site_privacy import require_ledgers
 from fedct.federation.site_state import SiteState
+from fedct.privacy.settings import UNIT
 from fedct.storage.calibration_file import site_calibrations
 from fedct.storage.home import find_site
 from fedct.storage.model_file import load_model
+from fedct.storage.privacy_ledger import Ledgers
 
 
 def site_status(site: str | None = None, *, home: Path | None = None) -> dict[str, Any]:
@@ -39,7 +42,7 @@ def site_status(site: str | None = None, *, home: Path | None = None) -> dict[st
             }
             for path, calibration in site_calibrations(state.folder)
         ],
-        "epsilon": None,
+        **_privacy(state, settings),
         "sent": {
             "messages": dict(Counter(departure.kind for departure in sent)),
             "with_scores": sum("scores" in departure.fields for departure in sent),
@@ -47,4 +50,20 @@ def site_status(site: str | None = None, *, home: Path | None = None) -> dict[st
             "log": str(state.sent.path),
         },
         "kept_reports": sorted(path.stem for path in state.outbox.glob("*.json")),
+    }
+
+
+def _privacy(state: SiteState, policy: SitePolicy) -> dict[str, Any]:
+    """A missing or damaged ledger is an error here too: it must not read as nothing spent."""
+    if not (privacy := policy.privacy):
+        return dict.fromkeys(("epsilon", "delta", "unit", "epsilon_budget", "ledger"))
+    require_ledgers(state, policy)
+    entries = (ledgers := Ledgers(state.folder)).read(privacy.cohort)
+    return {
+        "privacy": asdict(privacy),
+        "epsilon": entries.epsilon,
+        "delta": entries.delta if entries.charges else privacy.delta,
+        "unit": UNIT,
+        "epsilon_budget": privacy.epsilon,
+        "ledger": str(ledgers.path(privacy.cohort)),
     }

@@ -10,16 +10,19 @@ from torch import Tensor
 
 from fedct.config import Recipe, build_method
 from fedct.core.methods.method import Degradation, Method
+from fedct.core.methods.registry import method_class
 from fedct.errors import FedctError, InputError
 from fedct.federation.envelope import Envelope
-from fedct.federation.messages import Delivery, Failure, HeldOutScores, Reply, Task, Training, Update
+from fedct.federation.messages import Delivery, Failure, HeldOutScores, Reply, Task, Training, Update, Welcome
 from fedct.federation.site_policy import DeclinedError, Shared, SitePolicy
+from fedct.federation.site_privacy import StudyPrivacy
 from fedct.federation.site_state import Completion, SiteState
 from fedct.federation.site_training import StageTraining
 from fedct.federation.weights import base_digest, carried_state, layout_digest, unflatten
 from fedct.progress import Progress
 from fedct.storage.atomic_write import when_space_allows, write_file
 from fedct.storage.model_file import model_bytes
+from fedct.workflows.privacy_budget import Budget, BudgetSpentError
 from fedct.workflows.score_site import score_model
 from fedct.workflows.site_data import SiteData
 
@@ -40,6 +43,8 @@ class SiteWorker:
         self._data: SiteData | None = None
         self._model: tuple[Any, Method] | None = None
         self._training: tuple[StageTraining, int] | None = None  # with the slices that it draws on
+        self._privacy: StudyPrivacy | None = None
+        self._said_spent = False
         self._awaited: set[str] | None = None  # the final models still to come, once the first has
         self.error: FedctError | None = None
         """Why the last task failed. The coordinator gets a code, and only the site's user gets this."""
@@ -47,6 +52,16 @@ class SiteWorker:
     @property
     def done(self) -> bool:
         return self._awaited == set()
+
+    def prepare(self, welcome: Welcome) -> None:
+        """Read the data that the study needs next, before the site counts as online and a deadline runs."""
+        privacy = self._policy.privacy_for(welcome.max_epsilon)
+        data = self.data_for(method_class(self._policy.accepted(welcome.recipes)[0].method).degradation)
+        if privacy:
+            first, self._training = self._privacy is None, None
+            self._privacy = StudyPrivacy(self._state, self._policy, privacy, welcome)
+            if first:
+                log.info("%s", self._privacy.describe(data.training_patients))
 
     def reconnected(self) -> None:
         """The coordinator sends each new connection all of its final models."""
@@ -58,6 +73,8 @@ class SiteWorker:
             self._data = None
             self._data = self._load_data(degradation)
             self._policy.require_cohort(self._data.training_patients)
+            if self._policy.privacy:
+                Budget(self._state.folder, self._policy.privacy).require_hope(self._data.training_patients)
             if reason := self._policy.withholds(
                 "round_scores", len({one.patient for one in self._data.held_out})
             ):
@@ -80,6 +97,12 @@ class SiteWorker:
             else:
                 self._keep(task, task.work, method)
                 reply = Reply(scores=self._scores("final_scores", task, method))
+        except BudgetSpentError as error:
+            if not self._said_spent:
+                log.warning(
+                    "%s The study goes on without this site, which waits for the final models.", error
+                )
+            reply, change, self._said_spent = Reply(failure=Failure.BUDGET_SPENT), None, True
         except Exception as error:
             self.error = _for_the_site(error)
             if isinstance(error, DeclinedError):
@@ -113,23 +136,35 @@ class SiteWorker:
             )
         if base_digest(method, stage) != work.base_sha256:
             raise InputError(f"The frozen weights of {method.name} here differ from the coordinator's")
+        assert bool(self._privacy) == bool(self._policy.privacy), "prepare comes first"
         if self._training is None or self._training[0].stage.name != stage.name:
             log.info("Next, %s trains its stage %s.", method.name, stage)
             self._training, data, site = None, self.data_for(method.degradation), self._state.folder.name
             self._training = (
                 StageTraining(
-                    site, study, work, recipe, method, stage, data, self._device, self._state.last_round
+                    site,
+                    study,
+                    work,
+                    recipe,
+                    method,
+                    stage,
+                    data,
+                    self._device,
+                    self._state.last_round,
+                    self._privacy,
                 ),
                 data.training_slices,
             )
         training, slices = self._training
+        change, spent = training.change(work, self._progress)
         update = Update(
             study=study,
             round=work.round,
             layout_sha256=layout_digest(stage.parameters()),
             training_slices=self._policy.shared_count(slices),
+            privacy=spent,
         )
-        return update, training.change(work, self._progress)
+        return update, change
 
     def _scores(self, kind: Shared, task: Task, method: Method) -> HeldOutScores | None:
         """The site's log shows them either way; the policy decides whether they leave."""

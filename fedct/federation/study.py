@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from fedct.federation.messages import HeldOutScores, Hex
+from fedct.federation.messages import HeldOutScores, Hex, Privacy
 from fedct.federation.records import Fields, Record, Version
 
 
@@ -69,6 +69,7 @@ class Event(Record):
     faults: dict[str, str] = Field(default_factory=dict)  # who was asked and did not take part, and why
     duration_s: float = 0
     capped: tuple[str, ...] = ()  # who claimed more slices than were counted
+    privacy: dict[str, Privacy] = Field(default_factory=dict)  # of the sites that trained with it
     usual_size: float | None = None  # of an update, against which the next round's are judged
 
 

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from fedct.config import DEFAULT_PRESET, build_method, load_recipe, parse_settings, read_settings
+from fedct.config import DEFAULT_PRESET, build_method, load_recipe
 from fedct.core.limits import require_within
 from fedct.core.methods.registry import METHOD_NAMES
 from fedct.errors import InputError
@@ -15,6 +15,7 @@ from fedct.federation.address import Address
 from fedct.federation.server_folder import ServerFolder, StudyFolder
 from fedct.federation.strategy import StrategySettings
 from fedct.federation.study import Event, MethodPlan, Plan, Study
+from fedct.settings import parse_settings, read_settings
 from fedct.storage.model_file import Model, load_model
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ class StudySettings:
     seed: int = 0
     init: tuple[Path, ...] = ()  # models to start from
     # The rest may change between two starts.
+    max_epsilon: float | None = None  # demands privacy of every site, and at most this much for the study
     min_sites: int | None = None
     gather_s: float = 60
     round_deadline_s: float = 3600
@@ -52,6 +54,7 @@ class StudySettings:
         if strays := self.recipes.keys() - set(self.methods):
             raise ValueError(f"recipes names {min(strays)!r}, but the methods are {', '.join(self.methods)}")
         require_within(1, 100_000, rounds=self.rounds, score_every=self.score_every)
+        require_within(1e-3, 1e4, max_epsilon=self.max_epsilon)
         require_within(0, 2**32, seed=self.seed)
         require_within(1, 1000, min_sites=self.min_sites)
         require_within(0, 30 * 86400, gather_s=self.gather_s)

@@ -4,7 +4,7 @@ Its sender is settled before: a reply belongs to the connection that was asked, 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median_high, median_low
@@ -13,7 +13,7 @@ import torch
 
 from fedct.federation.envelope import Envelope
 from fedct.federation.global_model import GlobalModel
-from fedct.federation.messages import HeldOutScores, Reply
+from fedct.federation.messages import HeldOutScores, Privacy, Reply
 from fedct.federation.spool import SpooledChange
 from fedct.federation.strategy import Change
 from fedct.federation.weights import layout_digest, unflatten
@@ -33,15 +33,18 @@ class CheckedUpdate:
     size: float
     training_slices: int | None
     scores: HeldOutScores | None
+    privacy: Privacy | None
 
 
 class UpdateChecks:
     """For the model's next round, which is the study's round `number`."""
 
-    def __init__(self, model: GlobalModel, study: str, number: int, spool: Path) -> None:
+    def __init__(
+        self, model: GlobalModel, study: str, number: int, spool: Path, max_epsilon: float | None
+    ) -> None:
         self._study, self._number, self._spool = study, number, spool
         self._parameters, self._reach = model.stage.parameters(), model.reach
-        self._layout_sha256 = layout_digest(self._parameters)
+        self._layout_sha256, self._max_epsilon = layout_digest(self._parameters), max_epsilon
 
     def accept(self, site: str, reply: Reply, envelope: Envelope) -> CheckedUpdate:
         """Check an update by itself, and spool it. A ValueError says what it held instead."""
@@ -56,6 +59,8 @@ class UpdateChecks:
             raise ValueError("tensors with other names or shapes than the model's")
         if (update.training_slices or 0) > _MOST_SLICES:
             raise ValueError(f"a claim of {update.training_slices} slices, more than a site can hold")
+        if self._max_epsilon and not (update.privacy and update.privacy.study_epsilon <= self._max_epsilon):
+            raise ValueError(f"an update that is not private to an epsilon of {self._max_epsilon:g}")
         parts = unflatten(values, self._parameters).values()
         norms = [torch.linalg.vector_norm(part, dtype=torch.float64).item() / self._reach for part in parts]
         largest = max(norm / part.numel() ** 0.5 for norm, part in zip(norms, parts, strict=True))
@@ -65,7 +70,9 @@ class UpdateChecks:
             )
         size = (sum(norm**2 for norm in norms) / len(values)) ** 0.5
         scores = plain_scores(reply)
-        return CheckedUpdate(SpooledChange(self._spool / site, values), size, update.training_slices, scores)
+        return CheckedUpdate(
+            SpooledChange(self._spool / site, values), size, update.training_slices, scores, update.privacy
+        )
 
 
 def plain_scores(reply: Reply) -> HeldOutScores | None:
@@ -77,6 +84,20 @@ def plain_scores(reply: Reply) -> HeldOutScores | None:
 def usual_size(sizes: list[float], last_round: float | None) -> float:
     """The median. The last round has a vote too, which settles a dispute between two sites."""
     return median_high([*sizes, last_round or _FIRST_USUAL_SIZE])
+
+
+def plain_sizes(updates: Iterable[CheckedUpdate]) -> list[float]:
+    """Private updates have no vote: they are so small that every other would look wrong."""
+    return [one.size for one in updates if not one.privacy]
+
+
+def within_reach(change: torch.Tensor, parameters: Mapping[str, torch.Tensor], reach: float) -> torch.Tensor:
+    """For a site whose steps do not follow the study's schedule: its change, scaled down to pass these checks."""
+    largest = max(float(part.square().mean().sqrt()) for part in unflatten(change, parameters).values())
+    excess = (
+        max(largest / (_LARGEST_SIZE / 2), float(change.square().mean().sqrt()) / _FIRST_USUAL_SIZE) / reach
+    )
+    return change / max(1.0, excess)
 
 
 def bounded(change: Change, size: float, usual: float) -> Change:

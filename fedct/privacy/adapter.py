@@ -46,9 +46,9 @@ class _Layer:
 
         offset = summed(backprop)
         if self.whole:
-            weight = (
-                _SAMPLERS[type(module)](module, [x], backprop.contiguous())[module.weight].flatten(1).float()
-            )
+            # Opacus reads memory as if it were contiguous, and is silently wrong on a channels-last image.
+            gradients = _SAMPLERS[type(module)](module, [x.contiguous()], backprop.contiguous())
+            weight = gradients[module.weight].flatten(1).float()
         else:
             weight = summed(backprop * y) - (0 if module.bias is None else module.bias * offset)
         return weight if self.bias is None else torch.cat([weight, offset], 1)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from fedct.core.limits import require_within
 
 UNIT = "patient"
+SHORT_FORMS = ("epsilon", "delta", "cohort")
+"""These may stand at the top of a site file, as well as in its section `privacy`."""
 
 
 @dataclass(frozen=True)
@@ -14,11 +16,14 @@ class PrivacySettings:
     delta: float = 1e-5
     cohort: str = "default"  # names the ledger
     study_epsilon: float | None = None  # the most that one study or training may take of the budget
-    steps: int = 200  # of one study or training, over all of its methods and stages
+    steps: int = 100  # of one study or training, over all of its methods and stages
     sample_rate: float = 0.2  # each patient's chance to be in a step
     noise_multiplier: float | None = None  # in place of the planned one
-    clip_norm: float = 0.01
-    drift: float = 0.04  # how far noise alone moves each number of the adapter over a stage
+    directions: int = 192  # in which the adapter moves
+    clip_norm: float = 1.0
+    learning_rate: float = (
+        0.04  # over the root of a stage's steps, so that noise adds up to the same in any number
+    )
     patient_slices: int = 2  # drawn anew from all of a patient's series, in each step that the patient is in
     physical_batch: int = 32  # slices that are in memory at a time
     weight: int | None = None  # stands for the count of training slices in a study's mean
@@ -30,8 +35,8 @@ class PrivacySettings:
         require_within(1e-4, 1, sample_rate=self.sample_rate)
         require_within(0.1, 1e4, noise_multiplier=self.noise_multiplier)
         require_within(1e-4, 1e3, clip_norm=self.clip_norm)
-        require_within(1e-4, 1, drift=self.drift)
-        require_within(1, 1024, physical_batch=self.physical_batch)
+        require_within(1e-4, 1, learning_rate=self.learning_rate)
+        require_within(1, 1024, physical_batch=self.physical_batch, directions=self.directions)
         require_within(1, self.physical_batch, patient_slices=self.patient_slices)
         require_within(1, 1e9, weight=self.weight)
         if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,62}", self.cohort):

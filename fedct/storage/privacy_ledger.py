@@ -35,7 +35,10 @@ class Entries:
     sha256: str = ""
 
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps(asdict(replace(self, sha256=""))).encode()).hexdigest()
+        values = json.loads(
+            json.dumps(asdict(replace(self, sha256=""))), parse_int=float
+        )  # 2 reads back as 2.0
+        return hashlib.sha256(json.dumps(values).encode()).hexdigest()
 
 
 @dataclass(frozen=True)

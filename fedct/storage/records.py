@@ -5,8 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fedct.config import parse_settings
 from fedct.errors import InputError
+from fedct.settings import parse_settings
 from fedct.storage.atomic_write import write_file
 from fedct.storage.versions import require_readable
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedct.config import parse_settings, read_settings
 from fedct.errors import InputError
-from fedct.privacy.settings import PrivacySettings
+from fedct.privacy.settings import SHORT_FORMS, PrivacySettings
 from fedct.progress import Progress, silent
+from fedct.settings import parse_settings, read_settings
 from fedct.storage.cache import Cache
 from fedct.workflows.holdings import own_site
 from fedct.workflows.privacy_budget import Budget, PrivacyPlan
@@ -40,6 +40,8 @@ def plan_privacy(
     if (data is None) == (patients is None) or (patients is not None and patients < 1):
         raise InputError("Give either --data, or --patients with the number who would train.")
     values = read_settings(config) if config else {}
+    short = {name: values[name] for name in SHORT_FORMS if name in values and options.get(name) is None}
+    options |= short
     settings = privacy_settings(values.get("privacy") or {}, str(config or "The settings"), **options)
     assert settings
     folder = own_site(site)
@@ -50,4 +52,5 @@ def plan_privacy(
         share = section.get("held_out_share", HELD_OUT_SHARE)
         index = read_site(Path(data), "low_dose", Cache(Path(data)), progress)
         patients = len(index.split(share, folder.split, remember=False, each_alone=True).training)
+    budget.require_hope(patients or 0)
     return budget.plan("", patients or 0, settings.steps)

@@ -2,17 +2,19 @@
 
 import math
 import secrets
+from bisect import bisect_left
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from fedct.errors import FedctError, InputError
-from fedct.privacy.accounting import Steps, epsilon_of, least_noise
+from fedct.privacy.accounting import MOST_NOISE, Steps, epsilon_of, least_noise
 from fedct.privacy.settings import UNIT, PrivacySettings
 from fedct.storage.home import SiteFolder
 from fedct.storage.privacy_ledger import Charge, Entries, Ledgers
 
-_FAIR_SIGNAL = 50.0  # below this, measured gains are small or none
+_FAIR_SIGNAL = 25.0  # below this, measured gains are small or none
+_NEARLY_ALL = 0.99
 
 
 class BudgetSpentError(FedctError):
@@ -60,47 +62,44 @@ class Budget:
         self.settings, self._ledgers = settings, Ledgers(site)
         self._charges()
 
-    def plan(self, study: str, patients: int, steps: int) -> PrivacyPlan:
-        """For the steps that a study still needs; fewer, if a fixed noise does not allow them all.
+    def require_hope(self, patients: int) -> None:
+        """Refuse what could teach nothing even with the whole budget.
 
-        Refuses a hopeless setting, and raises BudgetSpentError if not one step is left.
+        Only the site's own settings count, or a coordinator could find the cohort's size by varying its demands.
         """
-        settings, charges, noise = self.settings, self._charges(), self.noise_for(study, steps)
-        low, high = 0, steps
-        while low < high:
-            middle = (low + high + 1) // 2
-            low, high = (middle, high) if self._fits(charges, study, noise, middle) else (low, middle - 1)
-        if not low:
-            raise self._spent_error(charges)
-        before = self.spent(study).epsilon
-        after = self._cost(charges, study, Steps(noise, settings.sample_rate, low)).epsilon
-        signal = patients * settings.sample_rate * math.sqrt(low) / noise
+        settings = self.settings
         if patients * settings.delta >= 0.1:
             raise InputError(
                 f"delta is {settings.delta:g}, which would let one of {patients} patients go unprotected. "
                 f"Set it to {0.01 / patients:.0e} or less."
             )
-        if signal < 1 and not any(one.study == study for one in charges):
-            if before:
-                raise self._spent_error(charges)
-            each = settings.sample_rate * math.sqrt(low) / noise
+        noise = settings.noise_multiplier or least_noise(
+            lambda noise: self._fits((), "", noise, settings.steps)
+        )
+        each = self._signal(noise or math.inf, self._most_steps((), "", noise or MOST_NOISE, settings.steps))
+        if patients * each < 1:
+            needed = (
+                f"{math.ceil(1 / each)} who train, and {math.ceil(_FAIR_SIGNAL / each)} for a clear gain; or "
+                if each
+                else ""
+            )
+            epsilon = min(settings.epsilon, settings.study_epsilon or math.inf)
             raise InputError(
-                f"This is hopeless: at epsilon {after:.3g}, the noise outweighs all that {patients} patient(s) could "
-                f"teach the model, so training would only harm it. It takes at least {math.ceil(1 / each)} who "
-                f"train, and {math.ceil(_FAIR_SIGNAL / each)} for a clear gain; or a larger epsilon."
+                f"This is hopeless: at epsilon {epsilon:g}, the noise "
+                f"outweighs all that {patients} patient(s) could teach the model. It takes {needed}a larger epsilon."
             )
+
+    def plan(self, study: str, patients: int, steps: int) -> PrivacyPlan:
+        """For the steps that a study needs, or fewer if a fixed noise allows no more. Raises BudgetSpentError."""
+        settings, charges, noise = self.settings, self._charges(), self.noise_for(study, steps)
+        if not (steps := self._most_steps(charges, study, noise, steps)):
+            raise self._spent_error(charges)
+        before, after = (
+            self._cost(charges, study, Steps(noise, settings.sample_rate, n)).epsilon for n in (0, steps)
+        )
         return PrivacyPlan(
-            *(
-                patients,
-                low,
-                noise,
-                settings.sample_rate,
-                before,
-                after,
-                settings.epsilon,
-                settings.delta,
-                signal,
-            )
+            *(patients, steps, noise, settings.sample_rate, before, after),
+            *(settings.epsilon, settings.delta, patients * self._signal(noise, steps)),
         )
 
     def noise_for(self, study: str, steps: int) -> float:
@@ -109,7 +108,8 @@ class Budget:
         earlier = [one.noise_multiplier for one in charges if one.study == study]
         if noise := self.settings.noise_multiplier or next(reversed(earlier), None):
             return noise
-        if noise := least_noise(lambda noise: self._fits(charges, study, noise, steps)):
+        is_left = self._cost(charges, study).epsilon < _NEARLY_ALL * self.settings.epsilon
+        if is_left and (noise := least_noise(lambda noise: self._fits(charges, study, noise, steps))):
             return noise
         raise self._spent_error(charges)
 
@@ -166,6 +166,15 @@ class Budget:
         return self._within(
             self._cost(charges, study, Steps(noise_multiplier, self.settings.sample_rate, steps))
         )
+
+    def _most_steps(self, charges: Sequence[Charge], study: str, noise_multiplier: float, steps: int) -> int:
+        return bisect_left(
+            range(1, steps + 1), True, key=lambda n: not self._fits(charges, study, noise_multiplier, n)
+        )
+
+    def _signal(self, noise_multiplier: float, steps: int) -> float:
+        """Of one patient."""
+        return self.settings.sample_rate * math.sqrt(steps) / noise_multiplier
 
     def _within(self, spent: Spent) -> bool:
         settings = self.settings

@@ -11,6 +11,7 @@ from fedct.core.training import TrainingSettings
 from fedct.privacy.trainer import PrivateTrainer
 from fedct.progress import Progress, silent, tracked
 from fedct.workflows.privacy_budget import Budget, PrivacyPlan, Spent
+from fedct.workflows.public_base import public_data
 from fedct.workflows.site_data import SiteData
 
 log = logging.getLogger(__name__)
@@ -33,8 +34,12 @@ def train_privately(
     charge = budget.quote(secrets.token_hex(8), method.name, plan.noise_multiplier, sum(stage_steps.values()))
     budget.enrol(site.training)
     cohort = site.cohort(settings, method.context_slices, device, privacy)
+    public = public_data(method.degradation, device, progress).sampler(
+        settings, method.context_slices, device
+    )
     for stage, trainer in zip(stages, trainers, strict=True):
-        log.info("Training %d numbers of the stage %s, privately.", trainer.adapter.size, stage.name)
+        log.info("Training the stage %s, privately.", stage.name)
+        trainer.find_directions(public, settings.batch_size)
         losses = trainer.run(cohort, plan.noise_multiplier, range(steps := stage_steps[stage.name]), steps)
         deque(tracked(losses, f"Training the {stage.name}", steps, progress), maxlen=0)
     return budget.charge(charge)

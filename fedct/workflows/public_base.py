@@ -1,20 +1,19 @@
-"""A model that has seen no patient, for private training to start from."""
+"""Generated patients, and a model that has seen no others, for private training to start from."""
 
 import logging
-import shutil
 from dataclasses import asdict
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
+import filelock
 import torch
 
 from fedct.config import Recipe, build_method
+from fedct.core.protocol import Degradation
 from fedct.progress import Progress, silent
-from fedct.storage.cache import Cache, key_of
-from fedct.storage.home import home_folder
+from fedct.storage.cache import key_of
+from fedct.storage.home import home_folder, private_folder
 from fedct.storage.model_file import Model, load_model, save_model
 from fedct.workflows.phantoms import write_phantom_site
-from fedct.workflows.site_data import DataSettings, load_site_data
+from fedct.workflows.site_data import DataSettings, SiteData, load_site_data
 from fedct.workflows.stages import train_stages
 
 log = logging.getLogger(__name__)
@@ -29,17 +28,21 @@ def public_base(recipe: Recipe, device: torch.device, progress: Progress = silen
     if not path.exists():
         log.info("Private training needs a base, so %s first trains on generated patients.", recipe.method)
         method = build_method(recipe.method, recipe.model)
-        with TemporaryDirectory() as scratch:
-            for number, cutoff in enumerate(_KERNEL_CUTOFFS):
-                write_phantom_site(Path(scratch) / str(number), 4, 4, 256, _FIRST_SEED + number, cutoff)
-            try:
-                settings = DataSettings(held_out_share=0)
-                data = load_site_data(
-                    Path(scratch), settings, method.degradation, device=device, progress=progress
-                )
-                train_stages(method, data, recipe.training, device, progress=progress)
-            finally:
-                shutil.rmtree(Cache(Path(scratch)).folder)
+        data = public_data(method.degradation, device, progress)
+        train_stages(method, data, recipe.training, device, progress=progress)
         provenance = {"preset": recipe.preset, "training": asdict(recipe.training), "public": True}
         save_model(path, method, provenance, replace=True)
     return load_model(path)
+
+
+def public_data(degradation: Degradation, device: torch.device, progress: Progress = silent) -> SiteData:
+    """Twelve generated patients, at a quarter of the dose."""
+    folder = private_folder(home_folder() / "bases" / "patients")
+    with filelock.FileLock(folder.with_suffix(".lock"), mode=0o600):
+        for number, cutoff in enumerate(_KERNEL_CUTOFFS):
+            if not (folder / str(number)).exists():
+                write_phantom_site(folder / str(number), 4, 4, 256, _FIRST_SEED + number, cutoff)
+        log.info("Preparing generated patients, which guide private training.")
+        return load_site_data(
+            folder, DataSettings(held_out_share=0), degradation, device=device, progress=progress
+        )

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from fedct.config import DEFAULT_PRESET, Recipe, build_method, load_recipe, parse_settings, read_settings
+from fedct.config import DEFAULT_PRESET, Recipe, build_method, load_recipe
 from fedct.core.hardware import choose_device
 from fedct.core.methods.registry import DEFAULT_METHOD
 from fedct.errors import InputError
 from fedct.progress import Progress, silent
+from fedct.settings import parse_settings, read_settings
 from fedct.storage.atomic_write import require_unused
 from fedct.storage.model_file import Model, load_model, save_model
 from fedct.workflows.holdings import own_site
@@ -114,6 +115,7 @@ def train(
         "dose_fraction": data_settings.dose_fraction,
     }
     if budget:
+        budget.require_hope(scans.training_patients)
         plan = budget.plan("", scans.training_patients, max(budget.settings.steps, len(model.stages())))
         log.info("%s", plan)
         start = _private_start(start, recipe, chosen_device, progress)

@@ -121,6 +121,8 @@ class ScriptedSite:
                 return Envelope(Reply().encode())
             layout = layout_digest(build_method(task.recipe["method"], task.recipe["model"]).learned_state())
             fields = {"study": task.study, "round": task.work.round, "layout_sha256": layout} | claims
+            if change is None:
+                return Envelope(Reply(failure="budget_spent").encode())
             return Envelope(
                 Reply(update=Update(training_slices=slices, **fields)).encode(), change(envelope.values)
             )

@@ -114,7 +114,7 @@ def test_a_file_that_is_no_invitation_is_refused(invitation, refused, path, scan
 def test_a_mistake_at_the_site_does_not_spend_the_invitation(server, invitation, refused, tmp_path):
     refused("absent", data=tmp_path / "absent")
     refused("Did you mean 'min_patients'", min_patient=1)
-    refused("cannot train with differential privacy", epsilon=8)
+    refused("epsilon is -1", epsilon=-1)
     assert RosterFile(ServerFolder.under(server.home)).read().sites["mayo"].expires == invitation.expires
 
 
