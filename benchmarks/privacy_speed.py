@@ -1,4 +1,4 @@
-"""A private step beside Opacus's hooks on the whole model, and its memory: python benchmarks/privacy_speed.py [PRESET]"""
+"""A private step beside plain Opacus, and its memory: python benchmarks/privacy_speed.py [PRESET]"""
 
 import logging
 import os

@@ -21,3 +21,6 @@ min_training_patients: 1
 # What may leave beside the updates. Delete what must stay.
 share: [slice_count, round_scores, final_scores, calibrated_scores]
 min_patients: 3  # scores over fewer held-out patients stay at the site
+
+# Differential privacy for each patient, under which no score or count leaves. See docs/privacy.md.
+# privacy: {epsilon: 8, delta: 1.0e-5}

@@ -19,7 +19,7 @@ class PrivacySettings:
     steps: int = 100  # of one study or training, over all of its methods and stages
     sample_rate: float = 0.2  # each patient's chance to be in a step
     noise_multiplier: float | None = None  # in place of the planned one
-    directions: int = 192  # in which the adapter moves
+    directions: int = 128  # in which the adapter moves
     clip_norm: float = 1.0
     learning_rate: float = (
         0.04  # over the root of a stage's steps, so that noise adds up to the same in any number
