@@ -73,7 +73,9 @@ def show(label, methods):
 def adapted(folder, privacy):
     shutil.rmtree(home_folder() / "local", ignore_errors=True)  # each run has a ledger of its own
     (path := work / "adapted.safetensors").unlink(missing_ok=True)
-    config = {"data": {"dose_fraction": DOSE, "held_out_share": 0}, "privacy": privacy}
+    config = {"data": {"dose_fraction": DOSE, "held_out_share": 0}} | (
+        {"privacy": privacy} if privacy else {}
+    )
     train(folder, path, init=base_path, steps=None if privacy else 1000, config=config)
     return load_model(path).method
 

@@ -92,7 +92,11 @@ def status(site: str | None, as_json: bool) -> None:
             or [("Calibration", "none")]
         ),
         ("Privacy", _privacy(result)),
-        ("Allows", f"{', '.join(result['methods'])}; updates after {result['min_steps']} steps or more"),
+        (
+            "Allows",
+            ", ".join(result["methods"])
+            + f"; updates after {result['min_steps']} steps or more" * (not result["privacy"]),
+        ),
         ("Shares", ", ".join(["updates", *(["epsilon"] if result["privacy"] else result["share"])])),
         ("Sent", f"{messages or 'nothing'}; {sent['with_scores']} with scores; {sent['bytes'] / 1e6:.1f} MB"),
         ("Log of those", sent["log"]),
@@ -142,7 +146,12 @@ def _privacy(status: dict[str, Any]) -> str:
     if status["epsilon"] is None:
         return f"no differential privacy; scores need {status['min_patients']} patient(s) to leave"
     spent = f"epsilon {status['epsilon']:.3g} spent of {status['epsilon_budget']:g}"
-    return f"{spent}, for each {status['unit']} at delta {status['delta']:g}; ledger {status['ledger']}"
+    void = (
+        f"; NOT covering {count} update(s) sent without it"
+        if (count := status["unprotected_updates"])
+        else ""
+    )
+    return f"{spent}, for each {status['unit']} at delta {status['delta']:g}{void}; ledger {status['ledger']}"
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from fedct.cli.output import PATH, json_option, progress_display, show, table
 @method_option
 @click.option("--preset", default="compact", show_default=True, help="paper, compact or tiny.")
 @click.option("--rounds", type=int, help="By default the preset's, and fewer for generated patients.")
+@click.option("--strategy", help="median, fedavg, fedprox or nesterov.  [default: median]")
 @json_option
 def command(as_json: bool, **options: Any) -> None:
     """Run a whole study on this machine."""

@@ -20,6 +20,7 @@ def command() -> None:
 @click.option("--method", "methods", multiple=True, help="A method to train; repeatable. Default: all.")
 @click.option("--preset", help="paper, compact (the default) or tiny.")
 @click.option("--rounds", type=int, help="Rounds of each method. Default: the preset's.")
+@click.option("--strategy", help="median, fedavg, fedprox or nesterov. Default: median.")
 @click.option("--max-epsilon", type=float, help="Demand privacy of every site, with at most this epsilon.")
 @click.option(
     "--min-sites", type=int, help="Sites that a round needs. Default: 1, after a wait for all invited."

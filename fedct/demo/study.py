@@ -21,8 +21,10 @@ from fedct.dicom.read_series import find_series
 from fedct.errors import InputError
 from fedct.federation.roster import invite_site
 from fedct.federation.server_status import server_status
+from fedct.federation.strategy import DEFAULT_STRATEGY, StrategySettings
 from fedct.metrics.scores import DEFAULT_WINDOW_HU
 from fedct.progress import Progress, silent
+from fedct.settings import parse_settings
 from fedct.storage.atomic_write import require_unused, write_file
 from fedct.workflows.denoise import denoise
 from fedct.workflows.picture import picture
@@ -62,12 +64,14 @@ def run_demo(
     method: str | None = None,
     preset: str = DEFAULT_PRESET,
     rounds: int | None = None,
+    strategy: str | None = None,
     progress: Progress = silent,
 ) -> Demo:
     """Run a study on `data`, which holds one folder per site, or on generated patients."""
     method = method or DEFAULT_METHOD
     load_recipe(method, preset)
     degradation = method_class(method).degradation
+    strategy = parse_settings(StrategySettings, {"name": strategy or DEFAULT_STRATEGY}, "The strategy").name
     if rounds is not None and rounds < 1:
         raise InputError(f"rounds is {rounds}, but must be 1 or more.")
     if data is None and preset == DEFAULT_PRESET:
@@ -86,7 +90,7 @@ def run_demo(
     try:
         sites = sites or find_sites(write_phantoms(folder / "phantoms", progress), progress, degradation)
         with closing(Commands(folder / "home", folder / "logs", at_once=len(sites))) as commands:
-            study = {"methods": [method], "preset": preset, "rounds": rounds}
+            study = {"methods": [method], "preset": preset, "rounds": rounds, "strategy": strategy}
             model = _federate(commands, folder, sites, study, progress)
             return _apply(commands, folder, sites, method, model, progress)
     except BaseException:

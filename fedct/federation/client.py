@@ -14,12 +14,13 @@ from fedct.federation.fleet_connection import persist
 from fedct.federation.records import is_locked, locked
 from fedct.federation.report import send_kept_reports
 from fedct.federation.site_enrolment import Applicant, announce, unused_invitation
-from fedct.federation.site_privacy import require_ledgers
+from fedct.federation.site_privacy import require_ledgers, unprotected_updates
 from fedct.federation.site_state import SiteSettings, SiteState
 from fedct.federation.site_worker import SiteWorker
 from fedct.progress import Progress, silent
 from fedct.storage.atomic_write import remove_drafts
 from fedct.storage.home import SiteFolder, private_folder
+from fedct.workflows.privacy_budget import Budget
 from fedct.workflows.site_data import index_site, load_site_data
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,12 @@ def join_study(
     device = choose_device(settings.device)
     if preferences.given["data"] != state.remembered().get("data"):
         index_site(data, progress)  # a mistaken folder is refused at once, and not remembered
+    if settings.privacy:
+        Budget(state.folder, settings.privacy).admit(index_site(data, progress))
+        if count := unprotected_updates(state):
+            log.warning(
+                "%d update(s) have left this site without privacy. Epsilon does not cover them.", count
+            )
     with locked(private_folder(state.folder.path), busy=busy):
         state.folder.path.chmod(0o700)  # a restore from a backup may have opened it
         remove_drafts(state.folder.path)

@@ -5,16 +5,13 @@ import logging
 import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from dataclasses import replace
 from itertools import accumulate
-from pathlib import Path
 
-from fedct.config import load_recipe
-from fedct.core.hardware import choose_device
 from fedct.errors import InputError
 from fedct.federation.deliveries import Deliveries
 from fedct.federation.envelope import Envelope
 from fedct.federation.exchange import Exchange
+from fedct.federation.first_model import first_model, on_public_base
 from fedct.federation.global_model import GlobalModel
 from fedct.federation.history import History
 from fedct.federation.messages import Task, Training, Welcome
@@ -35,7 +32,6 @@ from fedct.federation.update_checks import (
 from fedct.federation.weights import base_digest, carried_state, flatten
 from fedct.storage.atomic_write import when_space_allows
 from fedct.storage.model_file import save_model, stated_id
-from fedct.workflows.public_base import public_base
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +68,8 @@ class Coordinator:
                 model, self._held_stages = self._resume(name), {}
                 while model.rounds_done < method_plan.rounds:
                     self._gather(name)
-                    model = self._with_base(model) if self._needs_base(model) else model
+                    if self._settings.max_epsilon or any(map(self._private.get, self._online_for(name))):
+                        model = on_public_base(self._folder, self._study.plan, model)
                     self._run_round(model, rounds_before + model.rounds_done + 1)
                 self._finish(model)
             rounds_before += method_plan.rounds
@@ -113,30 +110,6 @@ class Coordinator:
     def limit(self, site: str, methods: Collection[str], private: bool) -> None:
         """Ask this site for no other methods, and do not wait for it in them."""
         self._site_methods[site], self._private[site] = methods, private
-
-    def _needs_base(self, model: GlobalModel) -> bool:
-        """An adapter can only adjust what a model already does."""
-        sites = self._online_for(model.recipe.method)
-        private = self._settings.max_epsilon or any(self._private.get(site) for site in sites)
-        return bool(private and not model.rounds_done and not model.plan.initial_model)
-
-    def _with_base(self, model: GlobalModel) -> GlobalModel:
-        name, recipe = model.recipe.method, model.recipe
-        # The study's own length may be a few rounds, which would make a poor base.
-        steps = load_recipe(name, recipe.preset).training.steps
-        base = public_base(replace(recipe, training=replace(recipe.training, steps=steps)), choose_device())
-        save_model(self._folder.base_model(name), base.method, base.provenance, replace=True)
-        return GlobalModel(self._study.plan, name, self._folder.base_model(name))
-
-    def _initial(self, name: str) -> Path | None:
-        if self._study.plan.methods[name].initial_model:
-            return self._folder.initial_model(name)
-        base = self._folder.base_model(name)
-        if not (self._history.rounds(name) or self._folder.checkpoint.exists()):
-            base.unlink(
-                missing_ok=True
-            )  # no round built on it, and the study's settings may have changed since
-        return base if base.exists() else None
 
     def _gather(self, method: str) -> None:
         """Wait for a quorum.
@@ -185,7 +158,10 @@ class Coordinator:
             counted = shares(claims, self._settings.max_share_ratio, self._settings.max_share)
             usual = usual_size(plain_sizes(updates.values()), last_size)
             model.advance(
-                [(bounded(one.change, one.size, usual), counted[site]) for site, one in updates.items()]
+                [
+                    (bounded(one.change, one.size, one.usual(usual)), counted[site])
+                    for site, one in updates.items()
+                ]
             )
         event = Event(
             kind="round",
@@ -275,7 +251,7 @@ class Coordinator:
     ) -> None:
         usual = usual_size(plain_sizes(updates.values()), last_size)
         for site, update in list(updates.items()):
-            if update.size > self._settings.max_norm_ratio * usual > 0:
+            if update.size > self._settings.max_norm_ratio * update.usual(usual) > 0:
                 exchange.fault(site, f"sent a change whose norm is {update.size / usual:.3g} times the usual")
                 del updates[site]
 
@@ -323,7 +299,8 @@ class Coordinator:
                 self._activity = activity
 
     def _resume(self, name: str) -> GlobalModel:
-        model = GlobalModel(self._study.plan, name, self._initial(name))
+        plan, begun = self._study.plan, bool(self._history.rounds(name)) or self._folder.checkpoint.exists()
+        model = GlobalModel(plan, name, first_model(self._folder, plan, name, begun))
         event = model.restore(self._folder.checkpoint)
         logged = len(self._history.rounds(name))
         if event and logged == event.step:  # the server stopped between the checkpoint and the history
@@ -339,6 +316,7 @@ class Coordinator:
 
     def _finish(self, model: GlobalModel) -> None:
         name = model.recipe.method
+        initial = first_model(self._folder, self._study.plan, name, begun=True)
         provenance = {
             "study": self._study.id,
             "preset": model.recipe.preset,
@@ -346,12 +324,16 @@ class Coordinator:
             "rounds": model.rounds_done,
             "strategy": self._study.plan.strategy,
             "sites": len({site for event in self._history.rounds(name) for site in event.sites}),
-            "initial_model": (initial := self._initial(name)) and stated_id(initial),
+            "initial_model": initial and stated_id(initial),
         }
+        rounds = self._history.rounds(name)
+        clear = {site for event in rounds for site in event.sites if site not in event.privacy}
         if spent := {
-            site: one for event in self._history.rounds(name) for site, one in event.privacy.items()
+            site: one for event in rounds for site, one in event.privacy.items() if site not in clear
         }:
             provenance["privacy"] = [one.model_dump() for one in spent.values()]  # of each site that had it
+        if not provenance["sites"]:
+            log.warning("No site had any privacy budget left for %s, so it is as it began.", name)
         path = self._folder.model(name)
         when_space_allows(lambda: save_model(path, model.method, provenance), path)
         self._folder.checkpoint.unlink()

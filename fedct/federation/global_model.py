@@ -113,7 +113,7 @@ class GlobalModel:
 
     def _reset_optimiser(self) -> None:
         settings = self._strategy_settings
-        if self.stage.adapters and settings.name == "nesterov":
+        if self.stage.adapters and settings.name in ("nesterov", "median"):
             settings = replace(settings, name="fedavg")  # adapters are promised the exact mean
         self.strategy = build_strategy(settings)
         self._average = WeightAverage(self.recipe.training.average_steps)

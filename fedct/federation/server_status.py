@@ -101,8 +101,9 @@ def _note(site: dict[str, Any], event: Event, name: str) -> None:
         site.update(rounds=site["rounds"] + 1, capped=name in event.capped)
     elif event.kind == "final" and event.method not in site["final"]:
         site["final"].append(event.method)
-    if spent := event.privacy.get(name):
-        site["privacy"] = spent.model_dump()
+    if event.kind == "round":  # one round in the clear voids what the others promise
+        spent, so_far = event.privacy.get(name), site["privacy"] or site["rounds"] == 1
+        site["privacy"] = spent.model_dump() if spent and so_far else None
     if scores := event.scores.get(name):
         latest = site["scores"].setdefault(event.method, {})
         latest.update(figures(scores), step=event.step, window_hu=list(scores.window_hu))

@@ -123,9 +123,7 @@ def check_site(
         if settings.privacy:
             Budget(state.folder, settings.privacy).require_hope(loaded.training_patients)
             if checks["study"].result == "ok" and (privacy := settings.privacy_for(welcome.max_epsilon)):
-                lines.append(
-                    StudyPrivacy(state, settings, privacy, welcome).describe(loaded.training_patients)
-                )
+                lines.append(StudyPrivacy(state, settings, privacy, welcome).describe(loaded.training))
         return " ".join(lines)
 
     applicant = Applicant.of(state, settings, invitation) if invitation else None
@@ -195,7 +193,7 @@ def _would_leave(
     site: str, settings: SiteSettings, updates: Mapping[str, str], data: Mapping[Degradation, tuple[int, int]]
 ) -> list[str]:
     lines = [
-        f"On connecting: the name {site}, a public key and the methods that it takes part in; once, its token."
+        f"On connecting: the name {site}, a public key, its methods and whether it is private; once, its token."
     ]
     lines += [f"Each round of {method}: {what}." for method, what in updates.items()]
     if not updates:

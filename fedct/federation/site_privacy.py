@@ -1,6 +1,6 @@
 """A site's privacy in one study: how its budget is spread over the rounds."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict
 
 import torch
@@ -37,27 +37,32 @@ def require_ledgers(state: SiteState, policy: SitePolicy) -> None:
         )
 
 
+def unprotected_updates(state: SiteState) -> int:
+    return sum("privacy" not in one.fields["update"] for one in state.sent.read() if "update" in one.fields)
+
+
 class StudyPrivacy:
     def __init__(
         self, state: SiteState, policy: SitePolicy, settings: PrivacySettings, welcome: Welcome
     ) -> None:
-        self.budget, self._study = Budget(state.folder, settings), welcome.study
+        self.budget, self.study = Budget(state.folder, settings), welcome.study
         self._spans = [span for method, span in welcome.rounds.items() if method in policy.methods]
         self.round_steps = max(1, round(settings.steps / self._rounds_from(1)))
 
-    def describe(self, patients: int) -> str:
-        """For a site that takes part from the first round."""
+    def describe(self, patients: Collection[str]) -> str:
+        """For a site that takes part from the first round. Writes nothing."""
+        self.budget.admit(patients)
         try:
-            if self.budget.spent(self._study).study_epsilon:
-                return f"It goes on with a noise multiplier of {self.budget.noise_for(self._study, 1):.3g}."
-            return str(self.budget.plan(self._study, patients, self.round_steps * self._rounds_from(1)))
+            if self.budget.spent(self.study).study_epsilon:
+                return f"It goes on with a noise multiplier of {self.budget.noise_for(self.study, 1):.3g}."
+            return str(self.budget.plan(self.study, len(patients), self.round_steps * self._rounds_from(1)))
         except BudgetSpentError as error:
             return f"{error} The site will only receive the final models."
 
     def quote(self, method: str, number: int) -> Charge:
         """For one round. Raises BudgetSpentError."""
-        noise = self.budget.noise_for(self._study, self.round_steps * self._rounds_from(number))
-        return self.budget.quote(self._study, method, noise, self.round_steps)
+        noise = self.budget.noise_for(self.study, self.round_steps * self._rounds_from(number))
+        return self.budget.quote(self.study, method, noise, self.round_steps)
 
     def pay(self, charge: Charge) -> Privacy:
         return Privacy(**asdict(self.budget.charge(charge)))
@@ -84,7 +89,6 @@ class PrivateRounds:
         self.trainer = PrivateTrainer(method, stage, settings, device)
         self._cohort = data.cohort(recipe.training, method.context_slices, device, settings)
         self._recipe, self._method, self._device = recipe, method, device
-        privacy.budget.enrol(data.training)
 
     def run(self, work: Training, charge: Charge) -> Iterator[float]:
         training, method = self._recipe.training, self._method

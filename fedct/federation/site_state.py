@@ -12,7 +12,7 @@ from fedct.federation.fleet_connection import Endpoint
 from fedct.federation.records import Record, Version
 from fedct.federation.sent_log import SentLog
 from fedct.federation.site_policy import SitePolicy
-from fedct.privacy.settings import SHORT_FORMS
+from fedct.privacy.settings import in_section
 from fedct.settings import parse_settings, read_settings
 from fedct.storage.home import SiteFolder
 from fedct.workflows.site_data import DataSettings
@@ -112,7 +112,9 @@ class SiteState:
             given.pop("address", None)  # it stood in for the last invitation's
         layers = [(written, config.parent)] if config else []
         for values, base in [*layers, (options or {}, Path())]:
-            given = _overlaid(given, values)
+            values = in_section(values, config or "The site's settings")
+            privacy = given.get("privacy", {}) | values.get("privacy", {})
+            given |= values | ({"privacy": privacy} if privacy else {})
             if (data := values.get("data")) is not None:
                 if not data or not isinstance(
                     data, str | Path
@@ -125,17 +127,14 @@ class SiteState:
             if isinstance(given.get(name), str):
                 given[name] = [given[name]]
         settings = parse_settings(SiteSettings, given, str(config or "The site's settings"))
+        if "privacy" in self.remembered() and not (settings.privacy or settings.waive_privacy):
+            raise InputError(
+                f"{self.folder.name} trains with privacy, and {config} would end that and void its guarantee. "
+                "Add --epsilon. To give the guarantee up, set waive_privacy: true in the file."
+            )
         return settings, Preferences(given=given)
 
     def endpoint(self, settings: SiteSettings) -> Endpoint:
         membership = Membership.read(self.membership)
         key = load_key(membership.private_key.encode(), self.membership)
         return Endpoint(settings.address or membership.address, membership.authority, key, self.sent.request)
-
-
-def _overlaid(given: dict[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    short = {name: values[name] for name in SHORT_FORMS if name in values}
-    merged = given | {name: value for name, value in values.items() if name not in short}
-    if short and isinstance(section := merged.get("privacy") or {}, Mapping):
-        merged["privacy"] = {**section, **short}
-    return merged

@@ -7,7 +7,7 @@ from typing import Any
 
 from fedct.federation.records import is_locked
 from fedct.federation.site_policy import SitePolicy
-from fedct.federation.site_privacy import require_ledgers
+from fedct.federation.site_privacy import require_ledgers, unprotected_updates
 from fedct.federation.site_state import SiteState
 from fedct.privacy.settings import UNIT
 from fedct.storage.calibration_file import site_calibrations
@@ -43,6 +43,7 @@ def site_status(site: str | None = None, *, home: Path | None = None) -> dict[st
             for path, calibration in site_calibrations(state.folder)
         ],
         **_privacy(state, settings),
+        "unprotected_updates": unprotected_updates(state),
         "sent": {
             "messages": dict(Counter(departure.kind for departure in sent)),
             "with_scores": sum("scores" in departure.fields for departure in sent),

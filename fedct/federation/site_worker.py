@@ -58,10 +58,15 @@ class SiteWorker:
         privacy = self._policy.privacy_for(welcome.max_epsilon)
         data = self.data_for(method_class(self._policy.accepted(welcome.recipes)[0].method).degradation)
         if privacy:
-            first, self._training = self._privacy is None, None
+            before, self._training = self._privacy, None
+            if before and before.study != welcome.study and before.budget.spent(before.study).study_epsilon:
+                raise InputError(
+                    "The coordinator has begun another study. To spend privacy on it too, join again."
+                )
             self._privacy = StudyPrivacy(self._state, self._policy, privacy, welcome)
-            if first:
-                log.info("%s", self._privacy.describe(data.training_patients))
+            self._privacy.budget.enrol(data.training)
+            if before is None:
+                log.info("%s", self._privacy.describe(data.training))
 
     def reconnected(self) -> None:
         """The coordinator sends each new connection all of its final models."""
@@ -140,6 +145,8 @@ class SiteWorker:
         if self._training is None or self._training[0].stage.name != stage.name:
             log.info("Next, %s trains its stage %s.", method.name, stage)
             self._training, data, site = None, self.data_for(method.degradation), self._state.folder.name
+            if self._privacy:
+                self._privacy.budget.enrol(data.training)
             self._training = (
                 StageTraining(
                     site,
@@ -168,7 +175,8 @@ class SiteWorker:
 
     def _scores(self, kind: Shared, task: Task, method: Method) -> HeldOutScores | None:
         """The site's log shows them either way; the policy decides whether they leave."""
-        if not task.score:
+        # Under privacy, crafted weights could make scoring fail for one held-out patient, and so find them.
+        if not task.score or self._policy.privacy:
             return None
         if scores := score_model(method, self.data_for(method.degradation).held_out, self._device):
             log.info("Held-out PSNR: %.2f dB, input %.2f dB.", scores.restored.psnr, scores.input.psnr)
@@ -176,7 +184,12 @@ class SiteWorker:
 
     def _keep(self, task: Task, work: Delivery, method: Method) -> None:
         path, content = self._state.folder.model(method.name), model_bytes(method, work.provenance)
-        if not path.exists() or (earlier := path.read_bytes()) != content:
+        untrained = work.provenance.get("sites") == 0
+        if untrained:
+            log.warning(
+                "No site trained %s in this study, so it replaces no model that this site has.", method.name
+            )
+        if not path.exists() or (not untrained and (earlier := path.read_bytes()) != content):
             if path.exists():
                 kept = path.parent / "earlier" / f"{hashlib.sha256(earlier).hexdigest()[:12]}-{path.name}"
                 when_space_allows(lambda: write_file(kept, earlier, replace=True), kept)

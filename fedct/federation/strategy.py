@@ -11,7 +11,7 @@ from torch import Tensor
 from fedct.federation.weights import unflatten
 
 StrategyName = Literal["fedavg", "fedprox", "nesterov", "median"]
-DEFAULT_STRATEGY: StrategyName = "fedavg"
+DEFAULT_STRATEGY: StrategyName = "median"
 
 _BLOCK_VALUES = 1 << 20  # read at a time, from all sites together
 
@@ -99,6 +99,8 @@ class Median(FedAvg):
     """
 
     def _combine(self, changes: Tensor, shares: Sequence[float]) -> Tensor:
+        if len(changes) < 3:  # nobody can be outvoted
+            return super()._combine(changes, shares)
         ordered = changes.sort(dim=0).values
         return (ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2
 

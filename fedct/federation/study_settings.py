@@ -106,6 +106,8 @@ def choose_study(
     given = stored.given if stored and not (new or config) else {}
     given = given | (_spelt_out(read_settings(config), config.parent) if config else {})
     given |= _spelt_out(options, Path())
+    if stored and not new:  # a study keeps its strategy, whatever the default has become
+        given = {"strategy": stored.plan.strategy} | given
     source = str(config or "The study's settings")
     settings = parse_settings(StudySettings, given, source)
     if current and stored and not (new or config or _PLAN_KEYS & options.keys()):

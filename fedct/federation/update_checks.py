@@ -35,6 +35,10 @@ class CheckedUpdate:
     scores: HeldOutScores | None
     privacy: Privacy | None
 
+    def usual(self, of_plain: float) -> float:
+        """The size to judge it by. A private site cannot know the others', and keeps to that of `within_reach`."""
+        return max(of_plain, _FIRST_USUAL_SIZE) if self.privacy else of_plain
+
 
 class UpdateChecks:
     """For the model's next round, which is the study's round `number`."""

@@ -1,13 +1,15 @@
 """What a site chooses about its privacy. Nothing in it may be derived from the data: all of it is public."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from fedct.core.limits import require_within
+from fedct.errors import InputError
 
 UNIT = "patient"
-SHORT_FORMS = ("epsilon", "delta", "cohort")
-"""These may stand at the top of a site file, as well as in its section `privacy`."""
+_SHORT_FORMS = ("epsilon", "delta", "cohort")
 
 
 @dataclass(frozen=True)
@@ -43,3 +45,16 @@ class PrivacySettings:
             raise ValueError(
                 f"cohort is {self.cohort!r}, but must be up to 63 small letters, digits, '-' or '_'"
             )
+
+
+def in_section(values: Mapping[str, Any], source: object) -> dict[str, Any]:
+    """Settings whose `epsilon`, `delta` and `cohort`, which may stand at the top, are all in the section `privacy`."""
+    short = {name: values[name] for name in _SHORT_FORMS if name in values}
+    if not isinstance(section := values.get("privacy", {}), Mapping):  # an empty one must not mean no privacy
+        raise InputError(
+            f"{source}: privacy must hold settings, such as 'epsilon: 8'. Add them, or remove it."
+        )
+    if twice := short.keys() & section.keys():
+        raise InputError(f"{source}: {min(twice)} is set both at the top and under privacy. Remove one.")
+    rest = {name: value for name, value in values.items() if name not in short}
+    return rest | ({"privacy": {**section, **short}} if short else {})

@@ -5,20 +5,20 @@ from pathlib import Path
 from fedct.core.methods.registry import method_class
 from fedct.errors import InputError
 from fedct.storage.calibration_file import Calibration, site_calibrations
-from fedct.storage.home import SiteFolder, find_site, home_folder, site_names
+from fedct.storage.home import SiteFolder, find_site, site_names
 from fedct.storage.model_file import Model, load_model
 
 
 def choose_site(name: str | None, model: Path | str | None) -> SiteFolder:
     """The named site or the only one. A model file needs neither: the machine then keeps its calibrations."""
     if model is not None and name is None and len(site_names()) != 1:
-        return _machine()
+        return SiteFolder.local()
     return find_site(name)
 
 
 def own_site(name: str | None) -> SiteFolder:
     """Whose ledger pays: the named site's or the only one's, or the machine's if it has no site."""
-    return find_site(name) if name or site_names() else _machine()
+    return find_site(name) if name or site_names() else SiteFolder.local()
 
 
 def choose_models(site: SiteFolder, model: Path | str | None, method: str | None) -> list[Model]:
@@ -41,9 +41,5 @@ def choose_models(site: SiteFolder, model: Path | str | None, method: str | None
 
 def calibrations_of(model: Model, site: SiteFolder) -> list[tuple[Path, Calibration]]:
     """Those that this model can use, newest first."""
-    stored = site_calibrations(*{site, _machine()})
+    stored = site_calibrations(*{site, SiteFolder.local()})
     return [(path, calibration) for path, calibration in stored if calibration.model_id == model.id]
-
-
-def _machine() -> SiteFolder:
-    return SiteFolder(home_folder() / "local")

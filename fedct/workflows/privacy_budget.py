@@ -60,7 +60,25 @@ class Budget:
     def __init__(self, site: SiteFolder, settings: PrivacySettings) -> None:
         """Raises if the cohort's ledger is missing or damaged. Writes nothing."""
         self.settings, self._ledgers = settings, Ledgers(site)
+        self._site, self._inherited = site, tuple[Charge, ...]()
         self._charges()
+
+    def admit(self, patients: Collection[str]) -> None:
+        """Before any planning. A patient belongs to one cohort, or a new name would be a new budget. Writes nothing.
+
+        What the patients spent on this machine before it had a site counts too.
+        """
+        for other in set(self._ledgers.cohorts()) - {self.settings.cohort}:
+            if shared := set(patients) & set(self._ledgers.read(other).patients):
+                raise InputError(
+                    f"{len(shared)} of these patients belong to the cohort {other!r}, whose ledger must pay for "
+                    f"them. Use that cohort, or leave them out of {self.settings.cohort!r}."
+                )
+        if self._site != SiteFolder.local():
+            earlier = map((local := Ledgers(SiteFolder.local())).read, local.cohorts())
+            self._inherited = tuple(
+                one for e in earlier if set(patients) & set(e.patients) for one in e.charges
+            )
 
     def require_hope(self, patients: int) -> None:
         """Refuse what could teach nothing even with the whole budget.
@@ -114,16 +132,14 @@ class Budget:
         raise self._spent_error(charges)
 
     def enrol(self, patients: Collection[str]) -> None:
-        """Open the ledger. A patient belongs to one cohort, or a new name would be a new budget."""
+        """Admit the patients, and open the ledger."""
 
         def joined(entries: Entries) -> Entries:
-            for other in set(self._ledgers.cohorts()) - {self.settings.cohort}:
-                if shared := set(patients) & set(self._ledgers.read(other).patients):
-                    raise InputError(
-                        f"{len(shared)} of these patients belong to the cohort {other!r}, whose ledger must pay for "
-                        f"them. Use that cohort, or leave them out of {self.settings.cohort!r}."
-                    )
-            return replace(entries, patients=tuple(sorted({*entries.patients, *patients})))
+            self.admit(patients)
+            charges, delta = self._charges(), self.settings.delta
+            return Entries(
+                tuple(sorted({*entries.patients, *patients})), charges, self._cost(charges, "").epsilon, delta
+            )
 
         self._ledgers.update(self.settings.cohort, joined)
 
@@ -155,7 +171,7 @@ class Budget:
         return self._cost(self._charges(), study)
 
     def _charges(self) -> tuple[Charge, ...]:
-        return self._ledgers.read(self.settings.cohort).charges
+        return tuple(dict.fromkeys((*self._ledgers.read(self.settings.cohort).charges, *self._inherited)))
 
     def _cost(self, charges: Sequence[Charge], study: str, *more: Steps) -> Spent:
         delta, own = self.settings.delta, [one for one in charges if one.study == study]

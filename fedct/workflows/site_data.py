@@ -185,9 +185,9 @@ def load_site_data(
 
     pairs = sum(not one.simulated for one in data.training_series)
     log.info(
-        "Training patients: %d, with %d of their %d slices (real pairs: %d series; simulated %s: %d). "
+        "%s. Training patients: %d, with %d of their %d slices (real pairs: %d series; simulated %s: %d). "
         "Held-out patients: %d.",
-        *(data.training_patients, data.training_slices, available, pairs),
+        *(folder, data.training_patients, data.training_slices, available, pairs),
         *(prepare, len(data.training_series) - pairs, len({one.patient for one in data.held_out})),
     )
     return data

@@ -13,6 +13,7 @@ from fedct.config import DEFAULT_PRESET, Recipe, build_method, load_recipe
 from fedct.core.hardware import choose_device
 from fedct.core.methods.registry import DEFAULT_METHOD
 from fedct.errors import InputError
+from fedct.privacy.settings import in_section
 from fedct.progress import Progress, silent
 from fedct.settings import parse_settings, read_settings
 from fedct.storage.atomic_write import require_unused
@@ -74,7 +75,7 @@ def train(
     require_unused(Path(output))
     source = str(config) if isinstance(config, Path | str) else "The settings"
     values = read_settings(Path(config)) if isinstance(config, Path | str) else config or {}
-    settings = parse_settings(TrainSettings, values, source)
+    settings = parse_settings(TrainSettings, in_section(values, source), source)
     settings = replace(settings, **_given(method=method, preset=preset, seed=seed))
     data_settings = parse_settings(
         DataSettings, (settings.data or {}) | _given(dose_fraction=dose_fraction), source
@@ -115,6 +116,7 @@ def train(
         "dose_fraction": data_settings.dose_fraction,
     }
     if budget:
+        budget.admit(scans.training)
         budget.require_hope(scans.training_patients)
         plan = budget.plan("", scans.training_patients, max(budget.settings.steps, len(model.stages())))
         log.info("%s", plan)

@@ -14,6 +14,7 @@ from fedct.core.hardware import CPU
 from fedct.errors import FedctError, InputError
 from fedct.federation import site_privacy
 from fedct.federation.client import join_study
+from fedct.federation.envelope import Envelope
 from fedct.federation.messages import Welcome
 from fedct.federation.roster import invite_site
 from fedct.federation.server_status import server_status
@@ -177,6 +178,7 @@ def test_an_update_cannot_leave_before_the_ledger_has_it_and_is_paid_for_once(si
 def test_a_round_that_was_trained_in_the_clear_is_not_sent_as_private(site):
     clear, private = site.start(privacy=None).handle(task()), site.start().handle(task())
     assert not torch.equal(clear.values, private.values) and len(site.charges()) == 1
+    assert site_privacy.unprotected_updates(site.state) == 1
 
 
 @pytest.mark.parametrize(("demand", "expected"), [(100, 8), (4, 4)])
@@ -185,6 +187,37 @@ def test_a_coordinator_can_tighten_a_sites_privacy_but_never_get_more(site, dema
     answers = [reply(worker.handle(task(number=1 + n % 3, seed=n))) for n in range(5)]
     assert [one.failure for one in answers] == [None] * 3 + ["budget_spent"] * 2
     assert 0.99 * expected < answers[2].update.privacy.epsilon <= expected and not worker.error
+
+
+def test_a_private_site_scores_nothing_and_keeps_its_model_if_nobody_trained_the_next(site):
+    worker, path = site.start(), site.state.folder.model("corediff")
+    worker.handle(delivery := task(final=True))
+    before, record = path.read_bytes(), json.loads(delivery.record)
+    record["work"]["provenance"] = {"sites": 0}
+    overflowing = Envelope(json.dumps(record).encode(), 0 * delivery.values + 1e3)
+    assert reply(worker.handle(overflowing)).failure is None and path.read_bytes() == before
+
+
+def test_one_join_spends_on_one_study(site):
+    (worker := site.start()).handle(task())
+    recipes, rounds = {"corediff": asdict(RECIPE)}, {"corediff": (1, 3)}
+    with pytest.raises(InputError, match="another study"):
+        worker.prepare(Welcome(authority="", recipes=recipes, study="b2", rounds=rounds, max_epsilon=None))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("device: cpu", "void"),
+        ("privacy:", "must hold settings"),
+        ("{epsilon: 8, privacy: {epsilon: 1}}", "both"),
+    ],
+)
+def test_no_site_file_ends_or_weakens_privacy_by_accident(site, tmp_path, text, message):
+    site.state.settings(options={"epsilon": 8})[1].write(site.state.preferences)
+    (config := tmp_path / "site.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        site.state.settings(config)
 
 
 def test_a_demand_is_declined_without_a_budget_and_a_hopeless_one_before_any_task(site):

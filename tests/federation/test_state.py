@@ -58,6 +58,14 @@ def test_a_round_that_reached_only_the_checkpoint_is_logged_once(with_empty_stor
         assert Event.read_journal(folder.history) == [ROUND]
 
 
+def test_a_stored_study_keeps_a_strategy_that_is_no_longer_the_default(server, tmp_path):
+    (config := tmp_path / "study.yaml").write_text("{methods: corediff, preset: tiny}")
+    folder, study, _ = choose_study(server, config, {"strategy": "fedavg"}, new=False)
+    study.write(folder.definition)
+    assert choose_study(server, config, {}, new=False)[1].plan == study.plan
+    assert choose_study(server, config, {}, new=True)[1].plan.strategy["name"] == "median"
+
+
 def test_state_of_format_version_1_resumes(scripted, site):
     """The records are as version 1 wrote them. It had neither `update_bits` nor the checks' memory."""
     folder, study, _ = choose_study(

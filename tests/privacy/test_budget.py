@@ -147,6 +147,15 @@ def test_a_new_cohort_is_no_new_budget_for_the_same_patients(site):
         Budget(site, replace(SETTINGS, cohort="again")).enrol(["b", "d"])
 
 
+def test_a_site_takes_over_what_its_patients_spent_before_it_existed(site):
+    (local := Budget(SiteFolder.local(), SETTINGS)).enrol(["a", "b"])
+    spent = local.charge(local.quote("a", "corediff", 2, 100))
+    Budget(site, replace(SETTINGS, cohort="others")).enrol(["c"])
+    for _ in range(2):
+        Budget(site, SETTINGS).enrol(["b"])
+    assert [Ledgers(site).read(name).epsilon for name in ("default", "others")] == [spent.epsilon, 0]
+
+
 def test_no_patient_changes_anothers_side_or_slices(phantom_site, tmp_path):
     everyone = list(map(str, range(60)))
     held_out = set(split_patients(everyone, 0.2, each_alone=True).held_out)
