@@ -90,7 +90,7 @@ def federated(folders, epsilon):
             f"{{dose_fraction: {DOSE}, held_out_share: 0, epsilon: {epsilon}}}"
         )
         commands = [("server", "start", "--init", base_path, "--rounds", 10, "--min-sites", len(folders))]
-        commands[0] += ("--address", address, "--exit-when-done")
+        commands[0] += ("--strategy", "fedavg", "--address", address, "--exit-when-done")
         for number, folder in enumerate(folders):
             invite_site(name := f"site-{number}", home / name, address=address, home=home)
             commands.append(

@@ -69,7 +69,10 @@ def test_a_stored_study_keeps_a_strategy_that_is_no_longer_the_default(server, t
 def test_state_of_format_version_1_resumes(scripted, site):
     """The records are as version 1 wrote them. It had neither `update_bits` nor the checks' memory."""
     folder, study, _ = choose_study(
-        ServerFolder.under(), None, {"methods": "corediff", "preset": "tiny", "rounds": 2}, False
+        ServerFolder.under(),
+        None,
+        {"methods": "corediff", "preset": "tiny", "rounds": 2, "strategy": "fedavg"},
+        False,
     )
     definition = json.loads(study.encode()) | {"version": 1}
     del definition["plan"]["methods"]["corediff"]["initial_model"]
