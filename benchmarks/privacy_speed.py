@@ -2,7 +2,7 @@
 
 import logging
 import os
-import resource
+import re
 import subprocess
 import sys
 import tempfile
@@ -69,7 +69,8 @@ if sys.argv[2:]:  # the child that is measured for memory: every patient is in e
     trainer, cohort = private_trainer(Path(sys.argv[2]))
     for _ in range(2):
         trainer.accumulate(cohort.batches(range(len(cohort)), rng), rng), trainer.step(1, 1e-3)
-    print(f"{len(cohort)} patients: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MB")
+    peak_kb = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]  # without the parent's
+    print(f"{len(cohort)} patients: {int(peak_kb) / 1024:.0f} MB")
     sys.exit()
 
 with tempfile.TemporaryDirectory() as scratch:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from fedct.core.methods.method import Degradation
 from fedct.dicom.read_series import Series, find_series
@@ -44,7 +45,11 @@ def find_sites(data: Path, progress: Progress, degradation: Degradation = "low_d
         raise InputError(f"{data} {found}. Name a folder that holds one folder of CT scans per site.")
     sites: list[Site] = []
     for folder, dose_fraction in zip(folders, cycle(_DOSES if degradation == "low_dose" else [None])):
-        name, sources = checked_site_name(folder.name), index_site(folder, progress, degradation)
+        with TemporaryDirectory() as home:  # a demo leaves nothing in the user's own state
+            name, sources = (
+                checked_site_name(folder.name),
+                index_site(folder, progress, degradation, Path(home)),
+            )
         split = split_patients(sources, DataSettings.held_out_share)  # as the site itself will
         if not split.held_out:
             raise InputError(

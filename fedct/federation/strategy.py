@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,7 +58,7 @@ class FedAvg:
     def step(self, weights: Mapping[str, Tensor], updates: Updates) -> dict[str, Tensor]:
         """The next global weights. Its memory does not depend on the number of sites."""
         combined = torch.empty(sum(value.numel() for value in weights.values()))
-        shares, block = [share for _, share in updates], max(_BLOCK_VALUES // len(updates), 1 << 14)
+        shares, block = [share for _, share in updates], max(_BLOCK_VALUES // len(updates), 10_000)
         for start in range(0, len(combined), block):
             span = slice(start, start + block)
             combined[span] = self._combine(torch.stack([one[span].float() for one, _ in updates]), shares)
@@ -101,7 +102,7 @@ class Median(FedAvg):
     def _combine(self, changes: Tensor, shares: Sequence[float]) -> Tensor:
         if len(changes) < 3:  # nobody can be outvoted
             return super()._combine(changes, shares)
-        ordered = changes.sort(dim=0).values
+        ordered = torch.from_numpy(np.sort(changes.numpy(), axis=0))  # several times as fast as torch's
         return (ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2
 
 

@@ -23,11 +23,12 @@ _DRAFT_S = 24 * 3600
 class Cache:
     """A folder of files that are written whole, and that only their owner can read."""
 
-    def __init__(self, data: Path) -> None:
-        root = private_folder(home_folder() / "cache")
-        self.folder = private_folder(root / key_of(str(data.resolve()), _VERSION, version("fedct")))
-        self.folder.touch()
-        for other in root.iterdir():
+    def __init__(self, data: Path, home: Path | None = None) -> None:
+        root = (home or home_folder()) / "cache"
+        self.folder = root / key_of(str(data.resolve()), _VERSION, version("fedct"))
+        if self.folder.exists():
+            self.folder.touch()
+        for other in root.glob("*"):
             if _age_s(other) > _UNUSED_S:
                 shutil.rmtree(other, ignore_errors=True)
         self._known = self._read_answers()

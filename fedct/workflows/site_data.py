@@ -102,10 +102,10 @@ class SiteData:
 
 
 def index_site(
-    folder: Path, progress: Progress = silent, degradation: Degradation = "low_dose"
+    folder: Path, progress: Progress = silent, degradation: Degradation = "low_dose", home: Path | None = None
 ) -> dict[str, list[Source]]:
     """Each patient's usable series, paired where they can be."""
-    return read_site(folder, degradation, Cache(folder), progress).sources
+    return read_site(folder, degradation, Cache(folder, home), progress).sources
 
 
 def load_site_data(

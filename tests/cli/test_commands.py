@@ -54,7 +54,7 @@ def test_the_local_path_from_training_to_scores(fedct, phantom_site, tmp_path):
         ("denoise SCANS -o SCANS --model MODEL", "already exists"),
         ("denoise SCANS -o note.txt --model MODEL", "already exists"),
         ("denoise SCANS -o out.dcm --model MODEL", "24 slices"),
-        ("denoise SCANS -o out.nii.gz --model MODEL", "DICOM only"),
+        ("denoise SCANS -o out.nii.gz --model MODEL", "has 4 series"),
         ("denoise SCANS -o out --model MODEL --steps 0", "1 to 10 steps"),
         ("denoise SCANS -o out --model MODEL --precision int8", "no precision 'int8'"),
         ("denoise SCANS -o out", "no site yet"),

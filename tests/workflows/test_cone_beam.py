@@ -167,8 +167,10 @@ def test_a_site_with_both_methods_uses_the_one_that_fits(untrained, trained_mode
         "corediff",
     ]
     assert calibrate(low / ct.name, ct, output=tmp_path / "fit.json")[0].calibration.method == "corediff"
-    with pytest.raises(InputError, match="Denoise them apart"):
-        denoise(tmp_path / "scans", tmp_path / "both")
+    assert [one.method for one in denoise(tmp_path / "scans", tmp_path / "both").series] == [
+        "diffuce",
+        "corediff",
+    ]
     with pytest.raises(InputError, match="must be a CT"):
         calibrate(ct, cbct)
 
