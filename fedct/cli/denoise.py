@@ -3,26 +3,29 @@ from typing import Any
 
 import click
 
-from fedct.cli.options import device_option, method_option, model_option, sampling_steps_option, site_option
+from fedct.cli.options import (
+    calibration_option,
+    device_option,
+    images_output_option,
+    method_option,
+    model_option,
+    precision_option,
+    sampling_steps_option,
+    site_option,
+)
 from fedct.cli.output import PATH, json_option, progress_display, show
 
 
 @click.command("denoise")
 @click.argument("images", metavar="INPUT", type=PATH)
-@click.option(
-    "-o",
-    "--output",
-    type=PATH,
-    required=True,
-    help="A new folder for DICOM, or a .nii, .nii.gz, .mha, .mhd or .dcm file.",
-)
+@images_output_option
 @site_option
 @method_option
 @model_option
-@click.option("--calibration", type=PATH, help="Apply this calibration, whatever the series' protocol.")
+@calibration_option
 @click.option("--uncalibrated", is_flag=True, help="Use no calibration, even if one matches.")
 @sampling_steps_option
-@click.option("--precision", default="auto", show_default=True, help="auto, float32, bfloat16 or float16.")
+@precision_option
 @device_option
 @json_option
 def command(as_json: bool, uncalibrated: bool, **options: Any) -> None:

@@ -15,3 +15,16 @@ epsilon_option = click.option(
 cohort_option = click.option(
     "--cohort", help="Names the ledger that pays, for a site with several sets of patients."
 )
+images_output_option = click.option(
+    "-o",
+    "--output",
+    type=PATH,
+    required=True,
+    help="A new folder for DICOM, or a .nii, .nii.gz, .mha, .mhd or .dcm file.",
+)
+calibration_option = click.option(
+    "--calibration", type=PATH, help="Apply this calibration, whatever the series' protocol."
+)
+precision_option = click.option(
+    "--precision", default="auto", show_default=True, help="auto, float32, bfloat16 or float16."
+)

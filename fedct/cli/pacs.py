@@ -5,7 +5,15 @@ from typing import Any
 
 import click
 
-from fedct.cli.options import device_option, method_option, model_option, sampling_steps_option, site_option
+from fedct.cli.options import (
+    calibration_option,
+    device_option,
+    method_option,
+    model_option,
+    precision_option,
+    sampling_steps_option,
+    site_option,
+)
 from fedct.cli.output import PATH
 
 
@@ -31,9 +39,9 @@ def command() -> None:
 @site_option
 @method_option
 @model_option
-@click.option("--calibration", type=PATH, help="Apply this calibration, whatever the series' protocol.")
+@calibration_option
 @sampling_steps_option
-@click.option("--precision", default="auto", show_default=True, help="auto, float32, bfloat16 or float16.")
+@precision_option
 @device_option
 def serve(**options: Any) -> None:
     """Receive CT series, denoise them and forward the results, until stopped."""

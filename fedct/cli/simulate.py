@@ -3,19 +3,13 @@ from typing import Any
 
 import click
 
-from fedct.cli.options import device_option
+from fedct.cli.options import device_option, images_output_option
 from fedct.cli.output import PATH, json_option, progress_display, show
 
 
 @click.command("simulate")
 @click.argument("images", metavar="INPUT", type=PATH)
-@click.option(
-    "-o",
-    "--output",
-    type=PATH,
-    required=True,
-    help="A new folder for DICOM, or a .nii, .nii.gz, .mha, .mhd or .dcm file.",
-)
+@images_output_option
 @click.option("--dose", "dose_fraction", type=float, help="Fraction of the dose, such as 0.25.")
 @click.option("--cbct", is_flag=True, help="Simulate a cone-beam scan instead; the seed picks the scanner.")
 @click.option("--seed", type=int, default=0, show_default=True, help="The same seed gives the same noise.")

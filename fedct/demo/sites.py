@@ -5,8 +5,9 @@ from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from fedct.core.methods.method import Degradation
-from fedct.dicom.read_series import Series, find_series
+from fedct.core.protocol import Degradation
+from fedct.dicom.read_series import find_series
+from fedct.dicom.series import Series
 from fedct.errors import InputError
 from fedct.progress import Progress, tracked
 from fedct.storage.home import checked_site_name

@@ -6,9 +6,10 @@ costs. Walking the encoding (PS3.5 section 7) ourselves also bounds what a damag
 
 import os
 import struct
+import warnings
 import zlib
-from collections.abc import Container
-from contextlib import suppress
+from collections.abc import Container, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -51,6 +52,20 @@ class Elements:
     pixels_at: int | None  # where the pixels start in the file; None if the whole file is deflated
     pixel_bytes: int | None  # their length; None if they come in fragments
     stamp: Stamp
+
+
+@contextmanager
+def decoding() -> Iterator[None]:
+    """For a library that reads a user's file: its warnings about quirks are dropped, and its errors become reasons."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (Unusable, PermissionError, FileNotFoundError):
+        raise
+    except MemoryError:
+        raise Unusable("too large for the memory that is free") from None
+    except Exception:  # the readers have no one class for a malformed file
+        raise Unusable(DAMAGED) from None
 
 
 def stamp(status: os.stat_result) -> Stamp:

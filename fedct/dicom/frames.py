@@ -1,8 +1,6 @@
 """Presents each frame of an enhanced CT image as a classic one (PS3.3 C.7.6.16 and C.8.15.3)."""
 
-import warnings
-from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from collections.abc import Container
 from functools import lru_cache
 
 import pydicom
@@ -10,7 +8,7 @@ from pydicom import Dataset
 from pydicom.datadict import dictionary_VR
 from pydicom.valuerep import format_number_as_ds
 
-from fedct.dicom.elements import DAMAGED, Stamp, Unusable
+from fedct.dicom.elements import Stamp, Unusable, decoding
 
 # Later ones outrank earlier ones. A converter keeps in the first two whatever has no group of its own.
 _GROUPS = """UnassignedSharedConvertedAttributesSequence UnassignedPerFrameConvertedAttributesSequence
@@ -41,13 +39,13 @@ _ENHANCED_ONLY = """SharedFunctionalGroupsSequence PerFrameFunctionalGroupsSeque
 
 def read_dataset(file: str) -> Dataset:
     """Without the pixels. Raises Unusable."""
-    with _parsing():
+    with decoding():
         return pydicom.dcmread(file, stop_before_pixels=True, force=True)
 
 
 def frame_values(file: str, stamp: Stamp, count: int, tags: Container[int]) -> list[dict[int, bytes]]:
     """For each frame, the `tags` that its groups set, as a classic file would store them."""
-    with _parsing():
+    with decoding():
         source = _enhanced(file, stamp)
         if len(source.PerFrameFunctionalGroupsSequence) != count:
             raise Unusable(
@@ -59,7 +57,7 @@ def frame_values(file: str, stamp: Stamp, count: int, tags: Container[int]) -> l
 
 def classic_frame(file: str, stamp: Stamp, frame: int) -> Dataset:
     """The header of one frame. Raises Unusable."""
-    with _parsing():
+    with decoding():
         source = _enhanced(file, stamp)
         dataset = source[:]
         dataset.update(_own_elements(source, frame))
@@ -71,17 +69,6 @@ def classic_frame(file: str, stamp: Stamp, frame: int) -> Dataset:
         for keyword in (*_ENHANCED_ONLY, *_RENAMED):
             dataset.pop(keyword, None)
         return dataset
-
-
-@contextmanager
-def _parsing() -> Iterator[None]:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # about the source's quirks
-            yield
-    except (Unusable, PermissionError, FileNotFoundError):
-        raise
-    except Exception:  # pydicom has no one class for a malformed file
-        raise Unusable(DAMAGED) from None
 
 
 @lru_cache(maxsize=1)  # for the next frame of the same file

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedct.core.protocol import Protocol
-from fedct.dicom.elements import Stamp, Unusable, stamp
+from fedct.dicom.elements import Stamp, Unusable, decoding, stamp
 from fedct.dicom.header import (
     CONE_BEAM_MARK,
     RESEARCH_LABEL,
@@ -26,7 +26,7 @@ from fedct.dicom.header import (
     require_sane_size,
 )
 from fedct.dicom.pixel_coding import PADDING_CEILING_HU, PixelCoding, Stored
-from fedct.dicom.volume_file import LPS_TO_RAS, decoding, describe_volume, is_nifti, require_whole
+from fedct.dicom.volume_file import LPS_TO_RAS, describe_volume, is_nifti, require_whole
 from fedct.dicom.volume_names import is_cone_beam
 
 _HIGHEST_MINIMUM_HU = -20.0  # air, fat or noise takes every CT below this

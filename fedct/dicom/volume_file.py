@@ -5,7 +5,6 @@ import math
 import os
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fedct.dicom.elements import DAMAGED, Unusable
+from fedct.dicom.elements import DAMAGED, Unusable, decoding
 
 NIFTI_SUFFIXES, META_SUFFIXES = (".nii", ".nii.gz"), (".mha", ".mhd")
 VOLUME_SUFFIXES = (*NIFTI_SUFFIXES, *META_SUFFIXES)
@@ -45,18 +44,6 @@ def is_volume(name: str) -> bool:
 
 def is_nifti(name: str) -> bool:
     return name.lower().endswith(NIFTI_SUFFIXES)
-
-
-@contextmanager
-def decoding() -> Iterator[None]:
-    try:
-        yield
-    except (Unusable, PermissionError, FileNotFoundError):
-        raise
-    except MemoryError:
-        raise Unusable("too large for the memory that is free") from None
-    except Exception:  # the readers have no one class for a malformed file
-        raise Unusable(DAMAGED) from None
 
 
 def describe_volume(file: str) -> VolumeFile:

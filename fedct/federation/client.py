@@ -49,10 +49,12 @@ def join_study(
     if is_locked(state.folder.path):
         raise FedctError(busy)
     device = choose_device(settings.device)
-    if preferences.given["data"] != state.remembered().get("data"):
-        index_site(data, progress)  # a mistaken folder is refused at once, and not remembered
+    if settings.privacy or preferences.given["data"] != state.remembered().get("data"):
+        patients = index_site(
+            data, progress
+        )  # a mistaken folder or cohort is refused at once, and not remembered
     if settings.privacy:
-        Budget(state.folder, settings.privacy).admit(index_site(data, progress))
+        Budget(state.folder, settings.privacy).admit(patients)
         if count := unprotected_updates(state):
             log.warning(
                 "%d update(s) have left this site without privacy. Epsilon does not cover them.", count

@@ -11,8 +11,8 @@ import torch
 
 from fedct.config import Recipe, build_method
 from fedct.core.hardware import CPU, choose_device
-from fedct.core.methods.method import Degradation
 from fedct.core.methods.registry import method_class
+from fedct.core.protocol import Degradation
 from fedct.errors import FedctError, InputError
 from fedct.federation.connection_faults import ClockError, DistrustError, RefusedError, UnreachableError
 from fedct.federation.messages import Greeting

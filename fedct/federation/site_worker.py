@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from fedct.config import Recipe, build_method
-from fedct.core.methods.method import Degradation, Method
+from fedct.core.methods.method import Method
 from fedct.core.methods.registry import method_class
+from fedct.core.protocol import Degradation
 from fedct.errors import FedctError, InputError
 from fedct.federation.envelope import Envelope
 from fedct.federation.messages import Delivery, Failure, HeldOutScores, Reply, Task, Training, Update, Welcome

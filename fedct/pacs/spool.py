@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 import secrets
 import shutil
 import threading
@@ -17,7 +16,7 @@ from urllib.parse import quote
 import filelock
 
 from fedct.errors import InputError
-from fedct.storage.atomic_write import write_file
+from fedct.storage.atomic_write import remove_drafts, sync, write_file
 from fedct.storage.home import home_folder, private_folder
 from fedct.storage.records import read_record, write_record
 
@@ -63,8 +62,8 @@ class Spool:
                 write_record(record, _Record(self._title), FORMAT_VERSION)
             for draft in _folders(self._drafts):
                 shutil.rmtree(draft)
-            for partial in self._incoming.glob("*/*.partial"):  # never acknowledged
-                partial.unlink()
+            for series in _folders(self._incoming):
+                remove_drafts(series)  # they were never acknowledged
             yield
 
     def begin(self, series_uid: str) -> str:
@@ -85,7 +84,7 @@ class Spool:
             raise OSError(f"less than {_LEAST_FREE_BYTES >> 30} GiB is free in {self.folder}")
         if not (folder := self._incoming / key).exists():
             private_folder(folder)
-            _sync(self._incoming)
+            sync(self._incoming)
         write_file(folder / f"{_name(content)}.dcm", content, replace=True)
 
     def ready(self, wait_s: float) -> list[Path]:
@@ -122,8 +121,8 @@ class Spool:
             yield draft
             for file in draft.iterdir():
                 file.chmod(0o600)
-                _sync(file)
-            _sync(draft)
+                sync(file)
+            sync(draft)
             _move(draft, self.outgoing / draft.name)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
@@ -155,13 +154,4 @@ def _name(content: bytes) -> str:
 
 def _move(source: Path, target: Path) -> None:
     source.rename(target)
-    _sync(target.parent)
-
-
-def _sync(path: Path) -> None:
-    if os.name == "posix":  # Windows cannot open a folder, and journals its names
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    sync(target.parent)

@@ -6,7 +6,7 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -28,7 +28,7 @@ def require_unused(path: Path, *, folder: bool = False) -> None:
         raise InputError(f"Cannot create {path}: {parent} is not a writable folder. Choose another path.")
 
 
-def write_file(path: Path, content: bytes, *, replace: bool = False) -> None:
+def write_file(path: Path, content: bytes | Iterable[bytes], *, replace: bool = False) -> None:
     """Write a file durably, readable by its owner alone. `replace` is for fedct's own state."""
     if not replace:
         require_unused(path)
@@ -36,7 +36,7 @@ def write_file(path: Path, content: bytes, *, replace: bool = False) -> None:
     draft = _draft_path(path.parent)
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(content)
+            file.writelines([content] if isinstance(content, bytes) else content)
             file.flush()
             os.fsync(file.fileno())
         if not replace:
@@ -44,12 +44,18 @@ def write_file(path: Path, content: bytes, *, replace: bool = False) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-    if replace and os.name == "posix":  # so that a power cut cannot bring the older state back
-        folder = os.open(path.parent, os.O_RDONLY)
+    if replace:  # so that a power cut cannot bring the older state back
+        sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    """Force a file, or a folder's names, onto the disk."""
+    if os.name == "posix":  # Windows cannot open a folder, and journals its names
+        descriptor = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            os.fsync(descriptor)
         finally:
-            os.close(folder)
+            os.close(descriptor)
 
 
 def is_disk_full(error: OSError) -> bool:

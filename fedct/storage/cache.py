@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import os
-import secrets
 import shutil
 import time
 from collections.abc import Callable, Collection, Iterable
@@ -12,6 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fedct.storage.atomic_write import write_file
 from fedct.storage.home import home_folder, private_folder
 
 T = TypeVar("T")
@@ -47,15 +46,7 @@ class Cache:
 
     def write_parts(self, name: str, parts: Iterable[bytes]) -> None:
         private_folder(self.folder.parent)
-        draft = private_folder(self.folder) / f"{secrets.token_hex(8)}.partial"
-        try:
-            with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                file.writelines(parts)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self.folder / name)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_file(private_folder(self.folder) / name, parts, replace=True)
 
     def answer(self, question: object, work_out: Callable[[], T]) -> T:
         """A small result that JSON can hold. `save_answers` keeps it for the next run."""
