@@ -1,5 +1,7 @@
 import os
+import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +13,14 @@ def home(tmp_path, monkeypatch):
     """No test sees the user's own state."""
     monkeypatch.setenv("FEDCT_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
+
+
+@pytest.fixture
+def seeded_noise(monkeypatch):
+    """Private training draws on the operating system, and may by chance judge a step to be all noise."""
+    rng = random.Random(0)
+    monkeypatch.setattr("fedct.privacy.randomness.os", SimpleNamespace(urandom=rng.randbytes))
+    monkeypatch.setattr("fedct.privacy.trainer.secrets", SimpleNamespace(randbits=rng.getrandbits))
 
 
 @pytest.fixture(scope="session")

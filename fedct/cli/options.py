@@ -6,7 +6,9 @@ from fedct.cli.output import PATH
 
 site_option = click.option("--site", help="Whose models and calibrations to use; by default the only site's.")
 model_option = click.option("--model", type=PATH, help="A model file, in place of the site's newest.")
-method_option = click.option("--method", help="corediff for low-dose CT, or diffuce for cone-beam CT.")
+method_option = click.option(
+    "--method", help="corediff or redcnn for low-dose CT, or diffuce for cone-beam CT."
+)
 device_option = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
 sampling_steps_option = click.option("--steps", type=int, help="Sampling steps; by default the model's own.")
 epsilon_option = click.option(

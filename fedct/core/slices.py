@@ -32,6 +32,13 @@ class SlicePairs:
         squares = (estimate_hu - self.reference_hu).square() * self.valid
         return squares.sum((1, 2, 3)) / self.valid.sum((1, 2, 3)).clamp(min=1)
 
+    def error_unit(self, floor_hu: float | None, fixed_hu: float) -> Tensor | float:
+        """What a loss divides the mean square error by: each slice's own noise above a floor, if one is given.
+
+        Otherwise the noisiest slices take the whole gradient, and cleaner scans are blurred.
+        """
+        return fixed_hu**2 if floor_hu is None else self.noise_hu.square() + floor_hu**2
+
 
 @dataclass(frozen=True)
 class TrainingSeries:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from fedct.config import DEFAULT_PRESET, build_method, load_recipe
 from fedct.core.limits import require_within
-from fedct.core.methods.registry import METHOD_NAMES
+from fedct.core.methods.registry import STUDY_METHODS
 from fedct.errors import InputError
 from fedct.federation.address import Address
 from fedct.federation.server_folder import ServerFolder, StudyFolder
@@ -27,7 +27,7 @@ _PLAN_KEYS = {"methods", "preset", "rounds", "recipes", "strategy", "seed", "ini
 class StudySettings:
     """docs/federation.md explains each."""
 
-    methods: tuple[str, ...] = METHOD_NAMES
+    methods: tuple[str, ...] = STUDY_METHODS
     preset: str = DEFAULT_PRESET
     rounds: int | None = None  # of each method, but at least one for each of its stages
     recipes: dict[str, dict[str, Any]] = field(default_factory=dict)

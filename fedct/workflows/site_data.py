@@ -49,6 +49,7 @@ class DataSettings:
     max_slices: int = 5000  # prepared for training: 1 MB of disk each at 512 x 512
     memory_mb: int = 1000  # of those, held in memory at a time
     scored_slices: int = 48  # in all, but at least one and at most six for each held-out series
+    evaluate_only: bool = False  # nobody trains, and every patient is scored
 
     def __post_init__(self) -> None:
         require_within(LOWEST_DOSE, 0.95, dose_fraction=self.dose_fraction)
@@ -128,7 +129,9 @@ def load_site_data(
         prepare = ConeBeamSeries(settings.cbct_seed, device)
     cache = Cache(folder)
     index = read_site(folder, degradation, cache, progress)
-    split = index.split(settings.held_out_share, split_file, each_alone=private)
+    split = index.split(
+        settings.held_out_share, split_file, each_alone=private, everyone=settings.evaluate_only
+    )
     to_train, to_score = (
         [one for patient in side for one in index.sources[patient]]
         for side in (split.training, split.held_out)
@@ -176,7 +179,7 @@ def load_site_data(
             data.held_out.extend(_without_damage(source, for_scoring))
         elif prepared := _without_damage(source, for_training):
             data.training.setdefault(source.normal.patient, []).extend(prepared)
-    if scoring_only:
+    if scoring_only or settings.evaluate_only:
         return data
     if not data.training:
         raise InputError(

@@ -29,12 +29,14 @@ def split_patients(
     *,
     remember: bool = True,
     each_alone: bool = False,
+    everyone: bool = False,
 ) -> Split:
     """Hold out a share of the patients: at least one, and never the only one. `chosen` ones replace the share.
 
     With a `split_file`, a patient who has ever trained is never held out, whoever joins or leaves later.
     Given with the marks of their series, that holds under another name too.
     With `each_alone`, the share is each patient's own chance, so that none can change another's side.
+    With `everyone`, all who have never trained are held out this once, and nobody trains.
     """
     known = Split()
     if split_file and split_file.exists():
@@ -50,6 +52,8 @@ def split_patients(
         set(patients) - trained,
         key=lambda patient: (patient not in before, _lot(patient)),
     )
+    if everyone:
+        return Split(held_out=tuple(untrained))
     if chosen:
         held_out = tuple(patient for patient in untrained if patient in chosen)
     elif each_alone:

@@ -207,7 +207,7 @@ def test_private_training_adapts_a_public_base_pays_once_and_names_no_count(tmp_
 
 
 def test_every_stage_of_diffuce_trains_privately_for_one_charge(
-    phantom_site, tmp_path, home, with_public_base
+    phantom_site, tmp_path, home, with_public_base, seeded_noise
 ):
     from fedct.config import build_method, load_recipe
     from fedct.storage.model_file import save_model

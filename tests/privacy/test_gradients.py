@@ -21,7 +21,7 @@ from fedct.workflows.site_data import SiteData
 
 COUNTS = [1, 3, 2]  # of each patient's slices
 SETTINGS = PrivacySettings(8, directions=6, clip_norm=0.01)
-STAGES = [("corediff", "denoiser")] + [
+STAGES = [("corediff", "denoiser"), ("redcnn", "denoiser")] + [
     ("diffuce", name)
     for name in ("autoencoder", "prior", "denoiser", "guidance", "bridge", "decoder", "correction")
 ]
@@ -122,7 +122,7 @@ def test_a_model_with_the_authors_scaling_is_kept_out_of_16_bits(monkeypatch):
 
 
 @pytest.mark.parametrize("spoilt_hu", [0, 3e4, math.nan])
-@pytest.mark.parametrize("name", ["corediff", "diffuce"])
+@pytest.mark.parametrize("name", ["corediff", "diffuce", "redcnn"])
 def test_removing_a_patient_changes_the_clipped_sum_by_at_most_the_clip_norm(name, spoilt_hu):
     method = shaken(name)
     private, batch = trainer_for(method, method.stages()[-1]), batch_for(method)

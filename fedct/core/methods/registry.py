@@ -23,9 +23,20 @@ def _diffuce() -> type["Method"]:
     return DiffuCE
 
 
-_METHODS: dict[str, Callable[[], type["Method"]]] = {"corediff": _corediff, "diffuce": _diffuce}
+def _redcnn() -> type["Method"]:
+    from fedct.core.methods.redcnn import RedCnn
+
+    return RedCnn
+
+
+_METHODS: dict[str, Callable[[], type["Method"]]] = {
+    "corediff": _corediff,
+    "diffuce": _diffuce,
+    "redcnn": _redcnn,
+}
 METHOD_NAMES = tuple(_METHODS)
 DEFAULT_METHOD = "corediff"
+STUDY_METHODS = ("corediff", "diffuce")  # unless a study names others; RED-CNN is only the baseline
 
 
 def method_class(name: str) -> type["Method"]:

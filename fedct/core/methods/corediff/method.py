@@ -91,10 +91,7 @@ class CoreDiff(Method):
         second = self._predict(slices_hu, self.degrade(first, low_dose_hu, second_t), second_t, first)
         first_error, second_error = batch.mean_square_error(first), batch.mean_square_error(second)
         error = torch.where(first_t > 0, (first_error + second_error) / 2, first_error)
-        if settings.relative_loss_floor_hu is None:
-            return error / settings.output_unit_hu**2
-        # Otherwise the noisiest slices take the whole gradient, and cleaner scans are blurred.
-        return error / (batch.noise_hu.square() + settings.relative_loss_floor_hu**2)
+        return error / batch.error_unit(settings.relative_loss_floor_hu, settings.output_unit_hu)
 
     def sample(self, slices_hu: Tensor, schedule: tuple[int, ...]) -> Iterator[tuple[Tensor, Tensor]]:
         """The improved sampler (eq. 5): the prediction and the image after each step, (B, 1, H, W) each."""
