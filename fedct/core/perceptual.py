@@ -1,6 +1,7 @@
 """The CoreDiff paper's calibration loss: the L1 distance between VGG16 features."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import islice
 
 import torch
 import torch.nn.functional as F
@@ -12,11 +13,23 @@ from fedct.core.imaging import chequerboard
 from fedct.errors import InputError
 
 # Positions in VGG16's `features`, by block; a max pool lies between blocks.
-_BLOCKS = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21))
-TENSOR_NAMES = tuple(
+_BLOCKS = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28))
+ALL_TENSOR_NAMES = tuple(
     f"features.{n}.{kind}" for block in _BLOCKS for n in block for kind in ("weight", "bias")
 )
+TENSOR_NAMES = ALL_TENSOR_NAMES[: -2 * len(_BLOCKS[-1])]  # calibration does without the last block
 _MOST_TILES = 12
+
+
+def vgg_blocks(weights: Mapping[str, Tensor], x: Tensor) -> Iterator[Tensor]:
+    """For (B, 3, H, W), the last convolution of each block before its ReLU. A block runs when asked for."""
+    x = x.contiguous(memory_format=torch.channels_last)
+    for index, block in enumerate(_BLOCKS):
+        x = F.max_pool2d(x, 2) if index else x
+        for n in block:
+            weight, bias = weights[f"features.{n}.weight"], weights[f"features.{n}.bias"]
+            x = F.conv2d(x.relu() if n else x, weight, bias, padding=1)
+        yield x
 
 
 class Perceptual:
@@ -53,11 +66,4 @@ class Perceptual:
     def _features(self, tiles_hu: Tensor) -> list[Tensor]:
         """The last convolution of the second to fourth block, before its ReLU, on the authors' grey scale."""
         x = ((tiles_hu + 1024) / 4096).clamp(0, 1)[:, None].expand(-1, 3, -1, -1)
-        x, features = x.contiguous(memory_format=torch.channels_last), []
-        for index, block in enumerate(_BLOCKS):
-            x = F.max_pool2d(x, 2) if index else x
-            for n in block:
-                weight, bias = self._weights[f"features.{n}.weight"], self._weights[f"features.{n}.bias"]
-                x = F.conv2d(x.relu(), weight, bias, padding=1)
-            features.append(x)
-        return features[1:]
+        return list(islice(vgg_blocks(self._weights, x), 1, 4))

@@ -15,8 +15,8 @@ DEFAULT_WINDOW_HU = (-1000.0, 1000.0)
 MAX_PSNR_DB = 100.0
 """Identical images score this, so that means and JSON stay finite."""
 
-_SSIM_SIDE_PX = 7
-_BAND_ROWS = 64  # SSIM works through bands that stay in the processor's cache
+SSIM_SIDE_PX = 7
+BAND_ROWS = 64  # SSIM works through bands that stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,10 @@ class Scores:
     ssim: float
     rmse: float  # HU
     mae: float  # HU
+
+
+class Unscorable(InputError):
+    """A score is not defined for these images. The message names no file, since it may join the results."""
 
 
 def check_window(window_hu: tuple[float, float]) -> None:
@@ -55,8 +59,13 @@ def score_slice(image_hu: Hu, reference_hu: Hu, window_hu: tuple[float, float] =
     image[padded] = reference[padded] = 0
     error = np.abs(image - reference)
     rmse = math.sqrt(np.square(error).sum() / pixels)
-    psnr = min(20 * math.log10((high - low) / rmse), MAX_PSNR_DB) if rmse else MAX_PSNR_DB
-    return Scores(psnr, _ssim(image, reference, padded, high - low), rmse, float(error.sum() / pixels))
+    ssim = _ssim(image, reference, padded, high - low)
+    return Scores(ratio_db(high - low, rmse), ssim, rmse, float(error.sum() / pixels))
+
+
+def ratio_db(signal: float, error: float) -> float:
+    """Of two amplitudes."""
+    return min(20 * math.log10(signal / error), MAX_PSNR_DB) if error else MAX_PSNR_DB
 
 
 def mean_scores(scores: Iterable[Scores]) -> Scores:
@@ -68,23 +77,23 @@ def mean_scores(scores: Iterable[Scores]) -> Scores:
 
 def _ssim(x: NDArray[np.float64], y: NDArray[np.float64], padded: NDArray[np.bool_], peak: float) -> float:
     """Wang et al. 2004 with a uniform window and sample variances, over the windows free of padding."""
-    side = _SSIM_SIDE_PX
+    side = SSIM_SIDE_PX
     total, windows = 0.0, 0
     if x.shape[1] >= side:
-        for top in range(0, len(x) - side + 1, _BAND_ROWS):
-            band = slice(top, top + _BAND_ROWS + side - 1)
+        for top in range(0, len(x) - side + 1, BAND_ROWS):
+            band = slice(top, top + BAND_ROWS + side - 1)
             a, b = x[band], y[band]
-            clear = ~_window_sums(padded[band])  # booleans add as "or"
-            sum_a, sum_b, squares, products = map(_window_sums, (a, b, a * a + b * b, a * b))
-            total += _similarity(sum_a, sum_b, squares, products, side**2, peak).sum(where=clear)
+            clear = ~window_sums(padded[band])  # booleans add as "or"
+            sum_a, sum_b, squares, products = map(window_sums, (a, b, a * a + b * b, a * b))
+            total += ssim_of_sums(sum_a, sum_b, squares, products, side**2, peak).sum(where=clear)
             windows += int(np.count_nonzero(clear))
     if windows:
         return float(total / windows)
     # No window fits, so all the pixels make one.
-    return float(_similarity(x.sum(), y.sum(), (x * x + y * y).sum(), (x * y).sum(), (~padded).sum(), peak))
+    return float(ssim_of_sums(x.sum(), y.sum(), (x * x + y * y).sum(), (x * y).sum(), (~padded).sum(), peak))
 
 
-def _window_sums(values: NDArray) -> NDArray:
+def window_sums(values: NDArray) -> NDArray:
     """Sums over each 7 x 7 window, as 4 + 2 + 1 along each axis."""
     for _ in range(2):
         twos = values[:-1] + values[1:]
@@ -95,7 +104,7 @@ def _window_sums(values: NDArray) -> NDArray:
     return values
 
 
-def _similarity(
+def ssim_of_sums(
     x: NDArray, y: NDArray, squares: NDArray, products: NDArray, count: int, peak: float
 ) -> NDArray:
     """SSIM from the sums of x, y, x² + y² and xy over `count` pixels."""

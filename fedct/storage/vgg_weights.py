@@ -1,5 +1,6 @@
 """VGG16's weights, from a folder or from the Hugging Face Hub."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import safetensors
@@ -13,18 +14,27 @@ DEFAULT_VGG = "timm/vgg16.tv_in1k"
 _FILE_NAME = "model.safetensors"
 
 
-def load_vgg(source: str) -> dict[str, Tensor]:
+def load_vgg(source: str, names: Iterable[str] = TENSOR_NAMES) -> dict[str, Tensor]:
     """`source` is a safetensors file, a folder that holds model.safetensors, or a hub id."""
     path = Path(source) / _FILE_NAME if Path(source).is_dir() else Path(source)
     if not Path(source).exists():
         path = _download(source)
     try:
         with safetensors.safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name) for name in TENSOR_NAMES}
+            return {name: file.get_tensor(name) for name in names}
     except (safetensors.SafetensorError, OSError) as error:
         raise InputError(
             f"Cannot read VGG16 from {path} ({error}). Use the files of {DEFAULT_VGG}."
         ) from None
+
+
+def downloaded_vgg() -> str | None:
+    """The default's file, if this machine already holds it. Asks nothing of the network."""
+    switch_off_telemetry()
+    from huggingface_hub import try_to_load_from_cache
+
+    path = try_to_load_from_cache(DEFAULT_VGG, _FILE_NAME)
+    return path if isinstance(path, str) else None
 
 
 def _download(hub_id: str) -> Path:
