@@ -1,23 +1,29 @@
-"""Scores one set of images against another, slice by slice."""
+"""Scores one set of images against another, patient by patient."""
 
-from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
-
-from fedct.core.hounsfield import BODY_HU
-from fedct.core.volume import Hu
-from fedct.dicom.manifest import NAMED
-from fedct.dicom.masks import Mask
-from fedct.dicom.pair_series import matching_slices
-from fedct.dicom.read_series import find_series
-from fedct.dicom.series import Series
-from fedct.dicom.write_series import study_uid_for
 from fedct.errors import InputError
-from fedct.metrics.scores import DEFAULT_WINDOW_HU, Scores, check_window, mean_scores, score_slice
-from fedct.progress import Progress, silent, tracked
+from fedct.metrics.intervals import Estimate
+from fedct.metrics.scores import DEFAULT_WINDOW_HU, Scores, check_window
+from fedct.progress import Progress, silent
+from fedct.workflows import scorers
+from fedct.workflows.match_slices import match_slices
+from fedct.workflows.panel import Panel, means_of
+from fedct.workflows.rois import Roi, RoiScorer
+from fedct.workflows.scans import Scan, in_body, region_name, scans_by_patient
+from fedct.workflows.scorer import Measure, Scorer
+
+__all__ = ["Evaluation", "PatientScores", "evaluate", "in_body"]
+
+
+@dataclass(frozen=True)
+class PatientScores:
+    slices: int
+    values: Mapping[str, float]  # by key; a score that is not defined for this patient is absent
+    place: Path = field(repr=False, compare=False)  # of the reference; it may name the patient
 
 
 @dataclass(frozen=True)
@@ -26,15 +32,10 @@ class Evaluation:
     window_hu: tuple[float, float]
     patients: int
     slices: int
-
-
-class _Slice(NamedTuple):
-    series: Series
-    number: int
-
-    @property
-    def path(self) -> Path:
-        return self.series.paths[self.number]
+    estimates: Mapping[str, Estimate] = field(default_factory=dict)  # every score by key, over patients
+    measures: Mapping[str, Measure] = field(default_factory=dict)  # what each key means
+    per_patient: Sequence[PatientScores] = ()  # in the order of the references' paths
+    notes: Sequence[str] = ()  # what was left out or cannot be trusted
 
 
 def evaluate(
@@ -44,128 +45,63 @@ def evaluate(
     progress: Progress = silent,
     *,
     body: bool = False,
+    scores: Collection[str] = (),
+    rois: Sequence[Roi] = (),
+    vgg: str | None = None,
+    device: str = "auto",
 ) -> Evaluation:
     """Score files or folders, matched by patient and position.
 
     Each slice needs exactly one partner, except that a single file picks its own from a folder.
     With `body`, only pixels count that lie in the reference's body and in the image's field of view, or else in
     the mask that lies beside the reference.
+    `scores` adds to PSNR, SSIM, RMSE and MAE. One that these images do not allow is refused if it is named, and
+    left out with a note if only "all" asks for it.
     """
     check_window(window_hu)
-    scored, references = find_series(images, progress).series, find_series(reference, progress).series
-    # A SynthRAD case holds its CBCT beside its CT.
-    with_ct = {one.patient for one in references if one.is_volume and not one.protocol.cone_beam}
-    references = [one for one in references if not (one.protocol.cone_beam and one.patient in with_ct)]
-    pairs = _pair(scored, references)
-    if images.is_dir():
-        _require_all_used(references, pairs, images)
-    by_patient, masks = defaultdict(list), {one: Mask(one) for one in references if body}
-    for image, partner in tracked(pairs, "Scoring", len(pairs), progress):
-        image_hu, reference_hu = image.series.read(image.number), partner.series.read(partner.number)
-        if body and (mask := masks[partner.series]).path:
-            reference_hu = mask.apply(reference_hu, partner.number)
-            if np.isnan(reference_hu).all():  # it would score as perfect
-                continue
-        elif body:
-            reference_hu = in_body(reference_hu, image_hu)
-        by_patient[partner.series.patient].append(score_slice(image_hu, reference_hu, window_hu))
-    if not by_patient:
-        raise InputError(f"The mask beside {reference} is empty on these slices. Leave --body out.")
+    names = {name.lower() for name in ([scores] if isinstance(scores, str) else scores)}
+    scorers.check_names(names)
+    patients = scans_by_patient(match_slices(images, reference, progress), body)
+    scans = [scan for own in patients for scan in own]
+    panel = Panel(_offers(names, scans, window_hu, rois, vgg, device), names)
+    values = panel.score(patients, progress)
+
+    slices = sum(len(one["psnr"]) for one in values)
+    if not slices:
+        raise InputError(
+            f"The body or mask of {reference} is empty on these slices. Leave --body out."
+            if body
+            else f"No pixel lies in the field of both {images} and {reference}. Check them with `fedct data check`."
+        )
+    if empty := sum(len(scan.pairs) for scan in scans) - slices:
+        panel.notes.append(f"Slices left out, as no pixel of them counts: {empty}.")
+    measures, estimates = panel.summarise(values)
+    per_patient = [
+        PatientScores(len(one["psnr"]), means_of(one, measures), own[0].reference.place)
+        for own, one in zip(patients, values, strict=True)
+    ]
+    plain = Scores(*(estimates[key].mean for key in scorers.PLAIN))
     return Evaluation(
-        mean_scores(map(mean_scores, by_patient.values())),
-        window_hu,
-        len(by_patient),
-        sum(map(len, by_patient.values())),
+        plain, window_hu, estimates["psnr"].n, slices, estimates, measures, per_patient, panel.notes
     )
 
 
-def in_body(reference_hu: Hu, image_hu: Hu) -> Hu:
-    """The reference, as padding outside its body and outside the image's field of view."""
-    import torch  # plain scores do without its slow import
-
-    from fedct.core.imaging import field_of_view
-
-    inside = field_of_view(torch.from_numpy(image_hu)).numpy() & (reference_hu > BODY_HU)
-    return np.where(inside, reference_hu, np.nan)
-
-
-def _pair(scored: list[Series], references: list[Series]) -> list[tuple[_Slice, _Slice]]:
-    by_patient, by_case = defaultdict(list), defaultdict(list)
-    for series in references:
-        by_patient[series.patient].append(series)
-        # A result that lies outside a manifest's folder has lost the name that it gave.
-        renamed = series.headers[0].shared.identity.patient_id.startswith(NAMED)
-        for case in {_case(series), series.frame_of_reference * renamed} - {""}:
-            by_case[case].append(series)
-    pairs = []
-    claimed: dict[_Slice, _Slice] = {}
-    for series in scored:
-        own = by_patient[series.patient] or by_case[_case(series)] or by_case[series.frame_of_reference]
-        if not own and len(scored) == len(references) == 1 and (series.is_volume or references[0].is_volume):
-            own = references  # a volume names no patient
-        for number, partner in enumerate(_partners(series, own)):
-            image = _Slice(series, number)
-            if (rival := claimed.setdefault(partner, image)) != image:
-                raise InputError(
-                    f"{rival.path} and {image.path} both match the reference {partner.path}. "
-                    "Score one version of a scan at a time."
-                )
-            pairs.append((image, partner))
-    return pairs
-
-
-def _case(series: Series) -> str:
-    """For a volume, and the DICOM that fedct made of one: the same name in another folder is the same case."""
-    identity = series.headers[0].shared.identity
-    from_volume = series.is_volume or identity.study_uid == study_uid_for(identity.patient_id)
-    return identity.name if from_volume else ""
-
-
-def _partners(series: Series, own_patient: list[Series]) -> list[_Slice]:
-    """The reference slice for each of a series' slices."""
-    if not own_patient:
-        raise InputError(
-            f"The reference holds no image of the patient in {series.paths[0]}. "
-            "Both sets must hold the same patients, with the same Patient ID."
-        )
-    matches: list[list[_Slice]] = [[] for _ in series.paths]
-    for candidate in own_patient:
-        for number, partner in matching_slices(series, candidate):
-            matches[number].append(_Slice(candidate, partner))
-    partners = []
-    for number, found in enumerate(matches):
-        if not found:
-            raise InputError(
-                f"{series.paths[number]} has no reference slice on its grid at "
-                f"{series.positions_mm[number]:g} mm. Its series has {_extent(series)}; the reference has "
-                f"{' and '.join(map(_extent, own_patient[:3]))}. Name two versions of the same slices."
-            )
-        # Two visits can share table positions by chance, but not a frame of reference.
-        best = [one for one in found if one.series.frame_of_reference == series.frame_of_reference] or found
-        if len(best) > 1:
-            raise InputError(
-                f"Both {best[0].path} and {best[1].path} could be the reference for {series.paths[number]}. "
-                "Name a reference that holds one version of each scan."
-            )
-        partners += best
-    return partners
-
-
-def _require_all_used(references: list[Series], pairs: list[tuple[_Slice, _Slice]], images: Path) -> None:
-    """A score over a part of a set would pass for a score over all of it."""
-    used = {partner for _, partner in pairs}
-    every = (_Slice(series, number) for series in references for number in range(len(series)))
-    if unused := [one.path for one in every if one not in used]:
-        raise InputError(
-            f"{images} has no image for {len(unused)} of the reference's {len(unused) + len(used)} slices, "
-            f"such as {unused[0]}. Both sets must hold the same slices."
-        )
-
-
-def _extent(series: Series) -> str:
-    (rows, columns), (row_mm, column_mm) = series.shape, series.spacing_mm
-    x_mm, y_mm, z_mm = series.headers[0].corner_mm
-    return (
-        f"{len(series)} slice{'s' * (len(series) > 1)} ({rows} x {columns} pixels "
-        f"of {row_mm:g} x {column_mm:g} mm, from {x_mm:g}, {y_mm:g}, {z_mm:g} mm)"
-    )
+def _offers(
+    names: set[str],
+    scans: list[Scan],
+    window_hu: tuple[float, float],
+    rois: Sequence[Roi],
+    vgg: str | None,
+    device: str,
+) -> dict[tuple[str, ...], Callable[[], Scorer]]:
+    """How to make each scorer that is wanted, under the names that ask for it. The quick ones come first."""
+    view = scorers.View(window_hu, region_name(scans))
+    always: dict[tuple[str, ...], Callable[[], Scorer]] = {scorers.PLAIN: partial(scorers.Plain, view)}
+    further: dict[tuple[str, ...], Callable[[], Scorer]] = {
+        **{(name,): partial(scorers.Observer, name, view) for name in scorers.OBSERVER},
+        **{(name,): partial(scorers.SynthRad, year, scans) for name, year in scorers.SYNTHRAD.items()},
+        scorers.VGG: partial(scorers.Vgg, names, view, vgg, device),
+    }
+    if rois:
+        always["roi",] = partial(RoiScorer, rois, scans)
+    return always | {own: make for own, make in further.items() if names & {*own, "all"}}
