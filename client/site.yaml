@@ -13,13 +13,14 @@ held_out_share: 0.2
 device: auto
 
 # What this site agrees to do.
-methods: [corediff, diffuce]
+methods: [corediff, diffuce, redcnn]
+evaluate_only: false  # true: never train, and score the final models on every patient
 backbones: []  # pretrained models on this machine that a study may name
 min_steps: 10  # no update leaves after less training
 min_training_patients: 1
 
 # What may leave beside the updates. Delete what must stay.
-share: [slice_count, round_scores, final_scores, calibrated_scores]
+share: [slice_count, round_scores, final_scores, calibrated_scores, comparison_scores]
 min_patients: 3  # scores over fewer held-out patients stay at the site
 
 # Differential privacy for each patient, under which no score or count leaves. See docs/privacy.md.

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from fedct.cli.options import cohort_option, epsilon_option
+from fedct.cli.options import cohort_option, epsilon_option, method_option
 from fedct.cli.output import PATH, json_option, progress_display, show, table
 
 _site_option = click.option("--site", help="The site's name. Default: the only site on this machine.")
@@ -36,6 +36,9 @@ def command() -> None:
 )
 @click.option("--min-steps", type=int, help="No update leaves after fewer training steps. Default: 10.")
 @click.option("--address", metavar="HOST:PORT", help="The server's address, in place of the invitation's.")
+@click.option(
+    "--evaluate-only/--train", default=None, help="Never train, and score the final models on every patient."
+)
 @epsilon_option
 @cohort_option
 @click.option("--config", type=PATH, help="A site file (YAML). Options override it.")
@@ -80,8 +83,8 @@ def status(site: str | None, as_json: bool) -> None:
     from fedct.federation.site_status import site_status
 
     result = site_status(site)
-    sent = result["sent"]
-    messages = ", ".join(f"{count} {kind}{'s' * (count > 1)}" for kind, count in sent["messages"].items())
+    sent, trains = result["sent"], not result["evaluate_only"]
+    messages = ", ".join(f"{kind}: {count}" for kind, count in sent["messages"].items())
     rows = [
         ("Site", f"{result['site']} ({'joined now' if result['running'] else 'not running'})"),
         ("Coordinator", result["address"] or "none"),
@@ -91,16 +94,21 @@ def status(site: str | None, as_json: bool) -> None:
             [("Calibration", _describe(entry)) for entry in result["calibrations"]]
             or [("Calibration", "none")]
         ),
+        *(("Personalised", path) for path in result["personalised"].values()),
         ("Privacy", _privacy(result)),
         (
             "Allows",
             ", ".join(result["methods"])
-            + f"; updates after {result['min_steps']} steps or more" * (not result["privacy"]),
+            + f"; updates after {result['min_steps']} steps or more" * (trains and not result["privacy"])
+            + "; evaluation only" * (not trains),
         ),
-        ("Shares", ", ".join(["updates", *(["epsilon"] if result["privacy"] else result["share"])])),
+        (
+            "Shares",
+            ", ".join(["updates"] * trains + (["epsilon"] if result["privacy"] else list(result["share"]))),
+        ),
         ("Sent", f"{messages or 'nothing'}; {sent['with_scores']} with scores; {sent['bytes'] / 1e6:.1f} MB"),
         ("Log of those", sent["log"]),
-        *(("Not yet sent", f"the calibrated scores of {method}") for method in result["kept_reports"]),
+        *(("Not yet sent", f"the scores of {name}") for name in result["kept_reports"]),
     ]
     show(result, "\n".join(f"{label:<14}{value}" for label, value in rows), as_json)
 
@@ -122,6 +130,93 @@ def report(site: str | None, as_json: bool, **options: Any) -> None:
         rows.append([method, values["patients"], *psnr, values["status"]])
     show({"reports": results}, table(rows), as_json)
     if any(values["status"] == "refused" for values in results.values()):
+        sys.exit(1)
+
+
+@command.command()
+@_site_option
+@method_option
+@click.option("--steps", type=int, help="Training steps. Default: 300.")
+@click.option("--remove", is_flag=True, help="Go back to the study's own models.")
+@json_option
+def personalise(site: str | None, method: str | None, steps: int | None, remove: bool, as_json: bool) -> None:
+    """Adapt the final models to this site's patients, where that helps. Nothing leaves."""
+    from fedct.federation.site_personal import personalise_site, remove_personal
+    from fedct.metrics.intervals import Estimate
+
+    if remove:
+        removed = remove_personal(site, method=method)
+        show(
+            {"removed": removed},
+            f"Personalisation removed: {', '.join(removed) or 'there was none'}.",
+            as_json,
+        )
+        return
+    with progress_display() as progress:
+        results = personalise_site(site, method=method, progress=progress, **_given({"steps": steps}))
+    lines = []
+    for name, result in results.items():
+        gain = Estimate(**result["gain_db"])
+        outcome = (
+            "Kept: calibrate and denoise now use it" if result["model"] else "Not kept: that is no clear gain"
+        )
+        lines.append(f"{name}: {gain:+.2f} dB on {gain.n} patient(s) that it was not fitted on. {outcome}.")
+    show({"methods": results}, "\n".join(lines), as_json)
+
+
+@command.command()
+@_site_option
+@method_option
+@click.option(
+    "--share-model/--withdraw-model",
+    default=None,
+    help="Consent that the model trained here alone goes to the coordinator and every site, or take it back.",
+)
+@click.option(
+    "--wait", type=click.FloatRange(0, 1e5), default=0, metavar="MINUTES", help="For other sites' models."
+)
+@_min_patients_option
+@click.option(
+    "-o", "--output", type=PATH, help="A new HTML file for the site's own report, which shows patients."
+)
+@json_option
+def compare(
+    site: str | None,
+    method: str | None,
+    share_model: bool | None,
+    wait: float,
+    output: Path | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Train a model alone, score it beside the study's, and send the means."""
+    from fedct.cli.compare import described
+    from fedct.comparison.at_site import compare_site
+
+    with progress_display() as progress:
+        result = compare_site(
+            site,
+            _given(options),
+            method=method,
+            share_model=share_model,
+            wait_s=60 * wait,
+            output=output,
+            progress=progress,
+        )
+    methods = {name: one.as_json() | {"status": result.status[name]} for name, one in result.methods.items()}
+    lines = described({name: [one] for name, one in result.methods.items()})
+    lines += [
+        *(f"The scores of {name}: {status}." for name, status in result.status.items()),
+        f"Report: {result.report}",
+    ]
+    show(
+        {"methods": methods, "problems": result.problems, "report": result.report}, "\n".join(lines), as_json
+    )
+    for problem in result.problems:
+        click.echo(
+            f"Error: The model was not {'offered' if share_model else 'withdrawn'}. {problem}", err=True
+        )
+    if result.problems or "refused" in result.status.values():
         sys.exit(1)
 
 

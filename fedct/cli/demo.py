@@ -15,6 +15,9 @@ from fedct.cli.output import PATH, json_option, progress_display, show, table
 @click.option("--preset", default="compact", show_default=True, help="paper, compact or tiny.")
 @click.option("--rounds", type=int, help="By default the preset's, and fewer for generated patients.")
 @click.option("--strategy", help="median, fedavg, fedprox or nesterov.  [default: median]")
+@click.option(
+    "--compare", is_flag=True, help="Also train each site alone, and compare. It takes twice as long."
+)
 @json_option
 def command(as_json: bool, **options: Any) -> None:
     """Run a whole study on this machine."""
@@ -41,6 +44,7 @@ def command(as_json: bool, **options: Any) -> None:
         f"\nPicture   {demo.picture}",
         *(f"Denoised  {site.denoised}" for site in demo.sites.values()),
         f"Model     {demo.model}",
+        *([f"Compared  {demo.comparison}"] if demo.comparison else []),
         f"MLflow    FEDCT_HOME={shlex.quote(str(demo.home))} fedct ui",
     ]
     show(asdict(demo), "\n".join(lines), as_json)

@@ -23,6 +23,7 @@ _COMMANDS = (
     "simulate",
     "train",
     "evaluate",
+    "compare",
     "data",
     "privacy",
     "model",

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from fedct.errors import FedctError
 
 _LOG_LINES = 12
+_POLL_S = 0.1
 
 
 class Commands:
@@ -28,11 +30,11 @@ class Commands:
         }
 
     def start(self, name: str, *words: object) -> "subprocess.Popen[bytes]":
-        with (self._logs / f"{name}.log").open("ab") as log:
+        with (self._logs / f"{name}.log").open("ab") as log, self._output(name).open("wb") as output:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "fedct", *map(str, words)],
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
+                stdout=output,
                 stderr=log,
                 env=self._environment,
             )
@@ -42,9 +44,14 @@ class Commands:
     def run(self, words_by_name: Mapping[str, tuple[object, ...]]) -> dict[str, Any]:
         """Run commands side by side, and return what each reports."""
         processes = {name: self.start(name, *words, "--json") for name, words in words_by_name.items()}
-        printed = {name: process.communicate()[0] for name, process in processes.items()}
+        while any(process.poll() is None for process in processes.values()):  # one may be waiting for another
+            time.sleep(_POLL_S)
+            self.check()
         self.check()
-        return {name: json.loads(text) for name, text in printed.items()}
+        return {name: json.loads(self._output(name).read_bytes()) for name in processes}
+
+    def _output(self, name: str) -> Path:
+        return self._logs / f"{name}.out"
 
     def check(self) -> None:
         """Raise if any command has failed."""
@@ -57,7 +64,7 @@ class Commands:
         for _, process in self._started:
             process.terminate()
         for _, process in self._started:
-            with process:  # closes its pipe and waits
+            with process:  # waits for it
                 try:
                     process.wait(30)
                 except subprocess.TimeoutExpired:

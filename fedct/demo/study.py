@@ -5,13 +5,14 @@ import shutil
 import socket
 import time
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from fedct.comparison.of_study import compare as compare_study
 from fedct.config import DEFAULT_PRESET, load_recipe
 from fedct.core.methods.registry import DEFAULT_METHOD, method_class
 from fedct.core.volume import Hu
@@ -55,6 +56,7 @@ class Demo:
     picture: Path
     home: Path  # the FEDCT_HOME of the server and the sites
     window_hu: tuple[float, float] = DEFAULT_WINDOW_HU
+    comparison: Path | None = None  # the report, if the sites also trained alone
 
 
 def run_demo(
@@ -65,9 +67,13 @@ def run_demo(
     preset: str = DEFAULT_PRESET,
     rounds: int | None = None,
     strategy: str | None = None,
+    compare: bool = False,
     progress: Progress = silent,
 ) -> Demo:
-    """Run a study on `data`, which holds one folder per site, or on generated patients."""
+    """Run a study on `data`, which holds one folder per site, or on generated patients.
+
+    With `compare`, each site then trains alone too, and scores the others' models.
+    """
     method = method or DEFAULT_METHOD
     load_recipe(method, preset)
     degradation = method_class(method).degradation
@@ -92,11 +98,19 @@ def run_demo(
         with closing(Commands(folder / "home", folder / "logs", at_once=len(sites))) as commands:
             study = {"methods": [method], "preset": preset, "rounds": rounds, "strategy": strategy}
             model = _federate(commands, folder, sites, study, progress)
-            return _apply(commands, folder, sites, method, model, progress)
+            demo = _apply(commands, folder, sites, method, model, progress)
+            if not compare:
+                return demo
+            log.info("Each site now trains alone, and consents that the others score its model.")
+            words = ("client", "compare", "--share-model", "--wait", 24 * 60, "--site")
+            commands.run({f"site-{site.name}": (*words, site.name) for site in sites})
+        compare_study(folder / "comparison", home=demo.home)  # the ended server has written all to MLflow
+        return replace(demo, comparison=folder / "comparison" / "report.html")
     except BaseException:
         for name in ("phantoms", "home", "logs", "invitations", "sites"):
             shutil.rmtree(folder / name, ignore_errors=True)
-        (folder / "study.yaml").unlink(missing_ok=True)
+        for name in ("study.yaml", "results.png"):
+            (folder / name).unlink(missing_ok=True)
         if not existed and not any(folder.iterdir()):
             folder.rmdir()
         raise

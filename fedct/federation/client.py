@@ -11,8 +11,8 @@ from fedct.core.hardware import choose_device
 from fedct.errors import FedctError
 from fedct.federation.connection_faults import DistrustError, UnreachableError
 from fedct.federation.fleet_connection import persist
+from fedct.federation.outbox import send_kept_reports
 from fedct.federation.records import is_locked, locked
-from fedct.federation.report import send_kept_reports
 from fedct.federation.site_enrolment import Applicant, announce, unused_invitation
 from fedct.federation.site_privacy import require_ledgers, unprotected_updates
 from fedct.federation.site_state import SiteSettings, SiteState
@@ -21,7 +21,7 @@ from fedct.progress import Progress, silent
 from fedct.storage.atomic_write import remove_drafts
 from fedct.storage.home import SiteFolder, private_folder
 from fedct.workflows.privacy_budget import Budget
-from fedct.workflows.site_data import index_site, load_site_data
+from fedct.workflows.site_data import index_site
 
 log = logging.getLogger(__name__)
 
@@ -62,15 +62,7 @@ def join_study(
     with locked(private_folder(state.folder.path), busy=busy):
         state.folder.path.chmod(0o700)  # a restore from a backup may have opened it
         remove_drafts(state.folder.path)
-        load = partial(
-            load_site_data,
-            data,
-            settings,
-            split_file=state.folder.split,
-            private=settings.privacy is not None,
-            device=device,
-            progress=progress,
-        )
+        load = partial(state.data, settings, device=device, progress=progress)
         worker = SiteWorker(state, settings, load, device, progress)
         if invitation:
             applicant = Applicant.of(state, settings, invitation)

@@ -15,6 +15,7 @@ from fedct.federation.first_model import first_model, on_public_base
 from fedct.federation.global_model import GlobalModel
 from fedct.federation.history import History
 from fedct.federation.messages import Task, Training, Welcome
+from fedct.federation.own_models import OwnModels
 from fedct.federation.roster import RosterFile
 from fedct.federation.server_folder import ServerFolder, StudyFolder
 from fedct.federation.spool import emptied
@@ -53,12 +54,14 @@ class Coordinator:
         self._roster = RosterFile(server)
         self._online: dict[str, Session] = {}
         self._site_methods: dict[str, Collection[str]] = {}
+        self._evaluate_only: set[str] = set()
         self._private: dict[str, bool] = {}
         self._quorum, self._lacking, self._gathered = settings.min_sites or 1, 0, False
         self._open_round: tuple[Exchange[CheckedUpdate], int, float] | None = None  # its number and deadline
         self._activity: Activity | None = None
         self._held_stages: dict[Session, int] = {}  # the last stage that each connection trained
         self.deliveries = Deliveries(folder, study, link, history)
+        self.own_models = OwnModels(folder, self._roster, history, private=bool(settings.max_epsilon))
 
     def train(self) -> None:
         """Run the rounds that remain, saving each method's model as it finishes."""
@@ -68,7 +71,7 @@ class Coordinator:
                 model, self._held_stages = self._resume(name), {}
                 while model.rounds_done < method_plan.rounds:
                     self._gather(name)
-                    if self._settings.max_epsilon or any(map(self._private.get, self._online_for(name))):
+                    if self._settings.max_epsilon or any(map(self._private.get, self._trainers(name))):
                         model = on_public_base(self._folder, self._study.plan, model)
                     self._run_round(model, rounds_before + model.rounds_done + 1)
                 self._finish(model)
@@ -107,9 +110,10 @@ class Coordinator:
             max_epsilon=self._settings.max_epsilon,
         )
 
-    def limit(self, site: str, methods: Collection[str], private: bool) -> None:
+    def limit(self, site: str, methods: Collection[str], private: bool, evaluate_only: bool) -> None:
         """Ask this site for no other methods, and do not wait for it in them."""
         self._site_methods[site], self._private[site] = methods, private
+        (self._evaluate_only.add if evaluate_only else self._evaluate_only.discard)(site)
 
     def _gather(self, method: str) -> None:
         """Wait for a quorum.
@@ -118,7 +122,7 @@ class Coordinator:
         without `min_sites`, for all who are invited.
         """
         self._tend(0)
-        while not self._count(len(self._online_for(method))):
+        while not self._count(len(self._trainers(method))):
             self._tend()
         if self._gathered:
             return
@@ -129,7 +133,7 @@ class Coordinator:
             if returning or self._settings.min_sites:
                 expected &= returning
             if not (
-                missing := {site for site in expected - self._online.keys() if self._takes(site, method)}
+                missing := {site for site in expected - self._online.keys() if self._trains(site, method)}
             ):
                 break
             if said != (said := missing):
@@ -227,7 +231,7 @@ class Coordinator:
             updates = {
                 site: update for site, update in updates.items() if self._is_member(exchange.asked(site))
             }
-            online, late = self._online_for(method), time.monotonic() > deadline_s
+            online, late = self._trainers(method), time.monotonic() > deadline_s
             needed = self._needed(method, exchange.spent)
             if not late or len(updates) < needed:  # whoever comes, or comes back, starts at once
                 exchange.ask({site: online[site] for site in online.keys() - updates.keys()})
@@ -242,7 +246,7 @@ class Coordinator:
 
     def _needed(self, method: str, spent: set[str]) -> int:
         """Updates for a round. A study goes on without sites whose privacy budget is spent, even if all are."""
-        if spent and not any(self._takes(site, method) for site in self._roster.names("enrolled") - spent):
+        if spent and not any(self._trains(site, method) for site in self._roster.names("enrolled") - spent):
             return 0
         return max(1, self._quorum - len(spent))
 
@@ -274,6 +278,12 @@ class Coordinator:
 
     def _online_for(self, method: str) -> dict[str, Session]:
         return {site: session for site, session in self._online.items() if self._takes(site, method)}
+
+    def _trains(self, site: str, method: str) -> bool:
+        return self._takes(site, method) and site not in self._evaluate_only
+
+    def _trainers(self, method: str) -> dict[str, Session]:
+        return {site: session for site, session in self._online.items() if self._trains(site, method)}
 
     def _count(self, sites: int) -> bool:
         """Whether this many sites make a quorum. Logs each change in the number that is lacking."""
@@ -323,7 +333,7 @@ class Coordinator:
             "training": model.plan.recipe["training"],
             "rounds": model.rounds_done,
             "strategy": self._study.plan.strategy,
-            "sites": len({site for event in self._history.rounds(name) for site in event.sites}),
+            "sites": len(self._history.trainers(name)),
             "initial_model": initial and stated_id(initial),
         }
         rounds = self._history.rounds(name)

@@ -7,7 +7,7 @@ from functools import partial
 from fedct.federation.envelope import Envelope
 from fedct.federation.exchange import Exchange
 from fedct.federation.history import History
-from fedct.federation.messages import Delivery, HeldOutScores, Refusal, Report, Task
+from fedct.federation.messages import Comparison, Delivery, HeldOutScores, Refusal, Report, Task
 from fedct.federation.server_folder import StudyFolder
 from fedct.federation.study import Study
 from fedct.federation.superlink import Session, SuperLink
@@ -24,6 +24,7 @@ class Deliveries:
         self._folder, self._study, self._link, self._history = folder, study, link, history
         self._exchanges: dict[str, Exchange[HeldOutScores | None]] = {}
         self._methods_by_model_id: dict[str, str] = {}
+        self.largest_bytes = 0  # of the final models' weights
         for name in study.plan.methods:
             if folder.model(name).exists():
                 self.offer(name)
@@ -52,6 +53,7 @@ class Deliveries:
 
         self._exchanges[name] = Exchange(self._link, task_for, lambda _, reply, __: plain_scores(reply))
         self._methods_by_model_id[model.id] = name
+        self.largest_bytes = max(self.largest_bytes, values.nbytes)
 
     def tend(self, online_for: Callable[[str], Mapping[str, Session]]) -> None:
         """Note the receipts that have come, and give each model to the connections that lack it."""
@@ -65,9 +67,21 @@ class Deliveries:
     def under_way(self, online: Mapping[str, Session]) -> bool:
         return any(exchange.awaited(online) for exchange in self._exchanges.values())
 
-    def take_report(self, site: str, report: Report) -> None:
-        if (method := self._methods_by_model_id.get(report.model_id)) is None:
+    def method_of(self, model_id: str) -> str:
+        if model_id not in self._methods_by_model_id:
             raise Refusal("unknown_model")
+        return self._methods_by_model_id[model_id]
+
+    def take_comparison(self, site: str, comparison: Comparison) -> None:
+        method = self.method_of(comparison.model_id)
+        others = self._history.trainers(method) - {site}
+        if not (comparison.scores.keys() >= {"input", "federated"} and comparison.visitors.keys() <= others):
+            raise Refusal("malformed")
+        self._history.add_comparison(method, self._study.plan.methods[method].rounds, site, comparison)
+        log.info("%s has compared the models of %s. See 'fedct compare'.", site, method)
+
+    def take_report(self, site: str, report: Report) -> None:
+        method = self.method_of(report.model_id)
         if report.scores.calibrated is None:
             raise Refusal("malformed")
         self._note(method, site, report.scores)

@@ -25,6 +25,7 @@ from flwr.proto.message_pb2 import PullObjectRequest, PushObjectRequest
 from flwr.proto.node_pb2 import Node
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
+from torch import Tensor
 
 from fedct.errors import FedctError, InputError
 from fedct.federation.address import Address
@@ -38,28 +39,42 @@ from fedct.federation.connection_faults import (
 )
 from fedct.federation.envelope import Envelope, join, object_limit, split
 from fedct.federation.messages import (
+    COMPARISON_PATH,
+    ENQUIRY_PATH,
     ENROL_PATH,
     GREET_PATH,
     KEY_HEADER,
+    OFFER_PATH,
     PROTOCOL,
     PROTOCOL_HEADER,
     REPORT_PATH,
     SIGNATURE_HEADER,
+    Comparison,
+    Enquiry,
     Enrolment,
     Greeting,
+    Offer,
     Report,
     Welcome,
 )
+from fedct.federation.weights import raw_bytes
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-Request = Greeting | Enrolment | Report
+Request = Greeting | Enrolment | Report | Comparison | Enquiry | Offer
 
 _TIMEOUT = httpx.Timeout(30, connect=10)  # of silence, so a slow link is no fault
 _UPLOAD_PATIENCE_S = 60
 _MAX_RETRY_WAIT_S = 2
 _MAX_TASK_VALUES = 2**30  # 4 GiB
-_PATHS = {Greeting: GREET_PATH, Enrolment: ENROL_PATH, Report: REPORT_PATH}
+_PATHS = {
+    Greeting: GREET_PATH,
+    Enrolment: ENROL_PATH,
+    Report: REPORT_PATH,
+    Comparison: COMPARISON_PATH,
+    Enquiry: ENQUIRY_PATH,
+    Offer: OFFER_PATH,
+}
 
 
 @dataclass(frozen=True)
@@ -69,7 +84,7 @@ class Endpoint:
     address: str
     authority_pem: str
     key: Key
-    on_leaving: Callable[[Request], object] = lambda _: None
+    on_leaving: Callable[[Request, Tensor | None], object] = lambda *_: None
     """Runs once the line is open, just before a request is sent."""
 
     def greet(self, greeting: Greeting) -> Welcome:
@@ -85,9 +100,11 @@ class Endpoint:
         require_agreeing_clocks(self.address, response, sent_s)
         return Welcome.decode(response.content, "The coordinator's answer")
 
-    def post(self, record: Request) -> httpx.Response:
-        """Send a record, signed with the site's key."""
+    def post(self, record: Request, values: Tensor | None = None) -> httpx.Response:
+        """Send a record, and on the next line any flat weights, signed with the site's key."""
         path, body = _PATHS[type(record)], record.encode()
+        if values is not None:
+            body += b"\n" + raw_bytes(values)
         headers = {
             KEY_HEADER: base64.b64encode(public_pem(self.key).encode()).decode(),
             SIGNATURE_HEADER: sign(self.key, path.encode() + body),
@@ -95,7 +112,7 @@ class Endpoint:
         }
 
         def content() -> Iterator[bytes]:
-            self.on_leaving(record)
+            self.on_leaving(record, values)
             yield body
 
         with explained(self.address), self._http() as client:

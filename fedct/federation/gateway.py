@@ -10,6 +10,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import IO
@@ -26,9 +27,12 @@ from fedct.federation.address import Address
 from fedct.federation.certificates import Authority, is_signed
 from fedct.federation.envelope import CHUNK_BYTES
 from fedct.federation.messages import (
+    COMPARISON_PATH,
+    ENQUIRY_PATH,
     ENROL_PATH,
     GREET_PATH,
     KEY_HEADER,
+    OFFER_PATH,
     PROTOCOL,
     PROTOCOL_HEADER,
     REPORT_PATH,
@@ -44,10 +48,12 @@ from fedct.storage.atomic_write import is_disk_full
 log = logging.getLogger(__name__)
 
 _SMALL_BODY_BYTES = 64 * 1024
-_OWN_PATHS = (GREET_PATH, ENROL_PATH, REPORT_PATH)
+_MODEL_PATHS = (ENQUIRY_PATH, OFFER_PATH)
+_OWN_PATHS = (GREET_PATH, ENROL_PATH, REPORT_PATH, COMPARISON_PATH, *_MODEL_PATHS)
 # Paths are matched as the bytes that arrived, so `..`, escapes and doubled slashes match nothing.
 _BODY_LIMITS = {
     **{path.encode(): _SMALL_BODY_BYTES for path in _OWN_PATHS},
+    COMPARISON_PATH.encode(): 8 * _SMALL_BODY_BYTES,  # a thousand sites
     b"/v1/fleet/activate-node": _SMALL_BODY_BYTES,
     b"/v1/fleet/deactivate-node": _SMALL_BODY_BYTES,
     b"/v1/fleet/send-node-heartbeat": _SMALL_BODY_BYTES,
@@ -72,9 +78,18 @@ class Gateway:
     """
 
     def __init__(
-        self, link: SuperLink, roster: RosterFile, answer_own: Callable[[str, str, bytes], bytes], spool: Path
+        self,
+        link: SuperLink,
+        roster: RosterFile,
+        answer_own: Callable[[str, str, bytes], bytes],
+        spool: Path,
+        model_bytes: Callable[[], int],
     ) -> None:
-        """`answer_own` takes the path, the key that signed and the body of a call that is not Flower's."""
+        """`answer_own` takes the path, the key that signed and the body of a call that is not Flower's.
+
+        `model_bytes` gives the size of the largest final model.
+        """
+        self._model_bytes = model_bytes
         self._link, self._roster, self._answer_own, self._spool = link, roster, answer_own, spool
         self._site_rate, self._stranger_rate = (
             RateLimit(per_s=200, burst=2000),
@@ -118,25 +133,35 @@ class Gateway:
         caller = (request.client and request.client.host, site)
         if not (self._site_rate if site else self._stranger_rate).allows(caller, time.monotonic()):
             return Response(status_code=429, headers={"retry-after": "1", "connection": "close"})
-        if refused := _screen(request):
+        if refused := _screen(request, self._model_bytes() if path == OFFER_PATH else 0):
             return refused
         _require_protocol(request)
-        if path in _OWN_PATHS:
-            body = b"".join([part async for part in _parts(request)])
+
+        def answer_own(body: bytes) -> bytes:
             if not is_signed(key, path.encode() + body, request.headers.get(SIGNATURE_HEADER, "")):
                 raise Refusal("malformed")
-            return Response(await run_in_threadpool(self._answer_own, path, key, body))
+            return self._answer_own(path, key, body)
+
+        if path in _OWN_PATHS and path not in _MODEL_PATHS:
+            body = b"".join([part async for part in _parts(request)])
+            return Response(await run_in_threadpool(answer_own, body))
         if site is None:
             raise Refusal("unknown_site")
+        if path in _MODEL_PATHS:
+            return await self._transfer(request, buffer, answer_own)
         self._link.admit(site, key)
-        return await self._transfer(request, buffer) if path in TRANSFERS else self._link.app
+        if path in TRANSFERS:
+            return await self._transfer(request, buffer, partial(self._link.transfer, request))
+        return self._link.app
 
-    async def _transfer(self, request: Request, buffer: IO[bytes]) -> Response:
+    async def _transfer(
+        self, request: Request, buffer: IO[bytes], answer_to: Callable[[bytes], bytes]
+    ) -> Response:
         """`buffer` holds the request as it comes in, and then the answer as it goes out."""
 
         def exchange() -> int:
             buffer.seek(0)
-            answer = self._link.transfer(request, buffer.read())
+            answer = answer_to(buffer.read())
             buffer.seek(0)
             buffer.write(answer)
             buffer.truncate()
@@ -202,14 +227,14 @@ def _is_news(record: logging.LogRecord) -> bool:
     return "graceful shutdown exceeded" not in str(record.msg)
 
 
-def _screen(request: Request) -> Response | None:
+def _screen(request: Request, weights_bytes: int) -> Response | None:
     """Turn away, unread, whatever is not a call of a known path with a body of a declared, modest size."""
     limit = _BODY_LIMITS.get(request.scope["raw_path"])
     if limit is None or request.method != "POST" or request.scope["query_string"]:
         status = 404
     elif "content-length" not in request.headers or "transfer-encoding" in request.headers:
         status = 411
-    elif int(request.headers["content-length"]) > limit:
+    elif int(request.headers["content-length"]) > limit + weights_bytes:
         status = 413
     else:
         # Flower decides what to authenticate from a URL that it rebuilds with the caller's Host header.

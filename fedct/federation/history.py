@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
-from fedct.federation.messages import HeldOutScores
-from fedct.federation.study import Event, figures, mean_figures
+from fedct.federation.messages import Comparison, HeldOutScores
+from fedct.federation.study import Event, comparison_figures, figures, mean_figures
 from fedct.tracking import Entry, Tracker
 
 
@@ -18,12 +18,18 @@ class History:
         self._lock = threading.RLock()  # reports arrive on the gateway's threads
         self._rounds: dict[str, list[Event]] = defaultdict(list)
         self._latest: dict[tuple[str, str], dict[str, HeldOutScores | None]] = defaultdict(dict)
+        self._trainers: dict[str, set[str]] = defaultdict(set)
+        self._comparisons: dict[tuple[str, str], Comparison | None] = {}
         self._deliveries = Counter[str]()
         for event in Event.read_journal(path):
             self._take(event)
 
     def rounds(self, method: str) -> list[Event]:
         return self._rounds[method]
+
+    def trainers(self, method: str) -> set[str]:
+        """The sites that have had an update in one of its rounds."""
+        return set(self._trainers[method])
 
     def holders(self, method: str) -> set[str]:
         """The sites that have confirmed its final model."""
@@ -47,9 +53,27 @@ class History:
                     )
                 )
 
+    def add_comparison(self, method: str, step: int, site: str, comparison: Comparison) -> None:
+        with self._lock:
+            if self._comparisons.get((method, site)) != comparison:
+                self.add(
+                    Event(
+                        kind="comparison",
+                        time_s=time.time(),
+                        method=method,
+                        step=step,
+                        scores={},
+                        sites=(site,),
+                        comparison=comparison,
+                    )
+                )
+
     def _take(self, event: Event) -> None:
         if event.kind == "round":
             self._rounds[event.method].append(event)
+            self._trainers[event.method].update(event.sites)
+        elif event.kind == "comparison":
+            self._comparisons[event.method, event.sites[0]] = event.comparison
         else:
             self._latest[event.kind, event.method] |= {site: event.scores.get(site) for site in event.sites}
             self._deliveries[event.method] += event.kind == "final"
@@ -65,7 +89,11 @@ class History:
             return Entry(site, event.method, step, event.time_s, metrics, tags)
 
         for site in event.sites:
-            if scores := event.scores.get(site):
+            if site not in self._trainers[event.method]:
+                yield entry(site, event.step, "", {}, **{f"{event.method}/role": "evaluates only"})
+            if event.comparison:
+                yield entry(site, event.step, "compare/", comparison_figures(event.comparison))
+            elif scores := event.scores.get(site):
                 window = "{:g} to {:g}".format(*scores.window_hu)
                 yield entry(site, event.step, "", figures(scores), scores="shared", window_hu=window)
             else:

@@ -1,8 +1,7 @@
 """Everything that passes between a site and the coordinator.
 
-Nothing leaves a site but a `Greeting`, an `Enrolment`, a `Reply` or a `Report`, and the one array of changes to
-the weights that goes with a reply. None has a field for free text, so a path, a DICOM tag or an exception has no
-way out.
+Nothing leaves a site but the records under "From a site to the coordinator", and the one array of weights that goes
+with a `Reply` or an `Offer`. None has a field for free text, so a path, a DICOM tag or an exception has no way out.
 """
 
 from enum import StrEnum
@@ -17,6 +16,9 @@ PROTOCOL = 2  # both sides must speak the same
 GREET_PATH = "/v1/fedct/greet"
 ENROL_PATH = "/v1/fedct/enrol"
 REPORT_PATH = "/v1/fedct/report"
+COMPARISON_PATH = "/v1/fedct/comparison"
+ENQUIRY_PATH = "/v1/fedct/enquiry"
+OFFER_PATH = "/v1/fedct/offer"
 KEY_HEADER = "fedct-key"
 SIGNATURE_HEADER = "fedct-signature"
 PROTOCOL_HEADER = "fedct-protocol"
@@ -66,6 +68,7 @@ class Greeting(Record):
         default=None, max_length=32
     )  # those that it is about to take part in
     private: bool = False  # whether it trains with differential privacy, and so needs a trained base
+    evaluate_only: bool = False  # it wants the final models, and no rounds
 
 
 class Enrolment(Record):
@@ -112,7 +115,45 @@ class Report(Record):
     scores: HeldOutScores
 
 
+Role = Literal["input", "alone", "federated", "personalised", "calibrated"]
+Baseline = Literal["input", "alone", "federated"]
+
+
+class Compared(Quality):
+    margins_db: dict[Baseline, Figure]
+    """Half the 95% interval of the paired difference in PSNR from each. One patient gives none."""
+
+
+class Comparison(Record):
+    """How the models fare on the same held-out patients of one site."""
+
+    model_id: Hex  # of the study's final model
+    patients: Count
+    window_hu: tuple[Figure, Figure]
+    scores: dict[Role, Compared]
+    visitors: dict[Name, Compared]  # other sites' own models
+
+
+class Offer(Record):
+    """A site's own model, for the other sites to score. Without weights after it, the site has none to offer."""
+
+    model_id: Hex  # of the study's final model
+    privacy: Privacy | None = None
+
+
+class Enquiry(Record):
+    """Asks for the `Offers` or, naming a site, for the weights that it has offered."""
+
+    model_id: Hex
+    site: Name | None = None
+
+
 # From the coordinator to a site
+
+
+class Offers(Record):
+    models: dict[Name, Hex]  # the id of each site's own model
+    awaited: tuple[Name, ...]  # the sites that trained, and have yet to say whether they offer theirs
 
 
 class Welcome(Record):
@@ -159,6 +200,9 @@ RefusalCode = Literal[
     "key_in_use",
     "unknown_site",
     "unknown_model",
+    "unknown_offer",
+    "not_private",
+    "not_a_trainer",
     "malformed",
     "newer_version",
     "older_version",

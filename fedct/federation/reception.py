@@ -1,10 +1,23 @@
-"""The coordinator's answers to fedct's own calls: greetings, enrolments and reports."""
+"""The coordinator's answers to fedct's own calls: greetings, enrolments, reports and comparisons."""
 
 from typing import TypeVar
 
 from fedct.errors import InputError
 from fedct.federation.coordinator import Coordinator
-from fedct.federation.messages import ENROL_PATH, GREET_PATH, Enrolment, Greeting, Refusal, Report
+from fedct.federation.messages import (
+    COMPARISON_PATH,
+    ENQUIRY_PATH,
+    ENROL_PATH,
+    GREET_PATH,
+    OFFER_PATH,
+    Comparison,
+    Enquiry,
+    Enrolment,
+    Greeting,
+    Offer,
+    Refusal,
+    Report,
+)
 from fedct.federation.records import NewerVersionError, Record
 from fedct.federation.roster import RosterFile
 
@@ -24,13 +37,35 @@ class Reception:
             elif self._site(key) != greeting.site:
                 raise Refusal("unknown_site")
             elif greeting.methods is not None:
-                self._coordinator.limit(greeting.site, greeting.methods, greeting.private)
+                self._coordinator.limit(
+                    greeting.site, greeting.methods, greeting.private, greeting.evaluate_only
+                )
             return self._coordinator.welcome(self._authority_pem).encode()
         if path == ENROL_PATH:
             enrolment = _decoded(Enrolment, body)
             self._roster.enrol(enrolment.site, enrolment.token, key)
+            return b""
+        site, deliveries, own_models = (
+            self._site(key),
+            self._coordinator.deliveries,
+            self._coordinator.own_models,
+        )
+        if path == ENQUIRY_PATH:
+            enquiry = _decoded(Enquiry, body)
+            method = deliveries.method_of(enquiry.model_id)
+            return (
+                own_models.weights(method, enquiry.site)
+                if enquiry.site
+                else own_models.offers(method).encode()
+            )
+        if path == OFFER_PATH:
+            record, _, weights = body.partition(b"\n")
+            offer = _decoded(Offer, record)
+            own_models.take(deliveries.method_of(offer.model_id), site, offer, weights)
+        elif path == COMPARISON_PATH:
+            deliveries.take_comparison(site, _decoded(Comparison, body))
         else:
-            self._coordinator.deliveries.take_report(self._site(key), _decoded(Report, body))
+            deliveries.take_report(site, _decoded(Report, body))
         return b""
 
     def _site(self, key: str) -> str:

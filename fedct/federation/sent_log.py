@@ -27,6 +27,11 @@ class Departure(Record):
     size_bytes: int
     sha256: str | None = None  # of the message's JSON, followed by its weights; version 1 had none
 
+    @property
+    def is_private(self) -> bool:
+        """Whether its weights were trained with differential privacy."""
+        return "privacy" in self.fields.get("update", self.fields)
+
 
 @dataclass(frozen=True)
 class SentLog:
@@ -35,9 +40,9 @@ class SentLog:
     def read(self) -> list[Departure]:
         return Departure.read_journal(self.path)
 
-    def request(self, record: Record) -> None:
-        """Note a greeting, an enrolment or a report."""
-        self._add(type(record).__name__.lower(), record, None)
+    def request(self, record: Record, values: Tensor | None = None) -> None:
+        """Note a message that answers no task."""
+        self._add(type(record).__name__.lower(), record, values)
 
     def reply(self, reply: Reply, values: Tensor | None = None) -> Envelope:
         """Note the answer to a task, and return it ready to send."""

@@ -63,7 +63,9 @@ def run_server(
             link, authority = SuperLink(spool), Authority(server.path)
             coordinator = Coordinator(server, folder, study, settings, link, History(folder.history, tracker))
             reception = Reception(roster, coordinator, authority.certificate_pem)
-            with Gateway(link, roster, reception.answer, spool).serving(listener, authority):
+            with Gateway(
+                link, roster, reception.answer, spool, lambda: coordinator.deliveries.largest_bytes
+            ).serving(listener, authority):
                 log.info("Running %s: %s, %d rounds.", name, ", ".join(study.plan.methods), study.plan.rounds)
                 _announce(address, bound, roster)
                 coordinator.train()

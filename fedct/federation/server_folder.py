@@ -25,6 +25,10 @@ class StudyFolder:
     def model(self, method: str) -> Path:
         return self.path / f"{method}.safetensors"
 
+    def own_model(self, method: str, site: str) -> Path:
+        """What a site trained alone, and has offered to the others."""
+        return self.path / "own-models" / method / f"{site}.safetensors"
+
     def base_model(self, method: str) -> Path:
         """From generated patients, where private sites needed one."""
         return self.path / "initial" / f"{method}-base.safetensors"

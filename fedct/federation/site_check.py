@@ -23,7 +23,7 @@ from fedct.federation.site_state import SiteSettings, SiteState
 from fedct.progress import Progress, silent
 from fedct.storage.home import SiteFolder
 from fedct.workflows.privacy_budget import Budget
-from fedct.workflows.site_data import SiteData, load_site_data
+from fedct.workflows.site_data import SiteData
 
 # One greeting passes these in turn, so the kind of its error tells how far it came.
 _STEPS_OF_A_GREETING: dict[str, tuple[type[FedctError], str]] = {
@@ -39,6 +39,7 @@ _SCORES: dict[Shared, str] = {
     "round_scores": "Each round",
     "final_scores": "At the end",
     "calibrated_scores": "On 'fedct client report'",
+    "comparison_scores": "On 'fedct client compare', for each model and with intervals",
 }
 
 
@@ -71,7 +72,7 @@ def check_site(
     state = SiteState(SiteFolder.named(site, home))
     invitation = unused_invitation(state, invite)
     settings, _ = state.settings(config, options, invited=invitation is not None)
-    folder = settings.data_folder(site)
+    settings.data_folder(site)
     checks = dict.fromkeys([*_STEPS_OF_A_GREETING, "study", "device", "data"], Check("not tested"))
     recipes: list[Recipe] = []
     updates: dict[str, str] = {}
@@ -110,7 +111,7 @@ def check_site(
         lines = []
         methods = [recipe.method for recipe in recipes] or settings.methods[:1]
         for kind in dict.fromkeys(method_class(name).degradation for name in methods):
-            loaded = _read_data(state, folder, settings, kind, device, progress)
+            loaded = _read_data(state, settings, kind, device, progress)
             settings.require_cohort(loaded.training_patients)
             slices, held_out = sites_data[kind] = (
                 loaded.training_slices,
@@ -120,7 +121,7 @@ def check_site(
                 f"For {kind.replace('_', '-')} CT, {loaded.training_patients} patient(s) train with {slices} "
                 f"slices, and {held_out} are held out."
             )
-        if settings.privacy:
+        if settings.privacy and not settings.evaluate_only:
             Budget(state.folder, settings.privacy).require_hope(loaded.training_patients)
             if checks["study"].result == "ok" and (privacy := settings.privacy_for(welcome.max_epsilon)):
                 lines.append(StudyPrivacy(state, settings, privacy, welcome).describe(loaded.training))
@@ -167,7 +168,6 @@ def _working_device(name: str) -> torch.device:
 
 def _read_data(
     state: SiteState,
-    folder: Path,
     settings: SiteSettings,
     kind: Degradation,
     device: torch.device,
@@ -178,24 +178,36 @@ def _read_data(
         split = Path(drafts) / state.folder.split.name
         if state.folder.split.exists():
             shutil.copyfile(state.folder.split, split)
-        return load_site_data(
-            folder,
-            settings,
-            kind,
-            split_file=split,
-            private=settings.privacy is not None,
-            device=device,
-            progress=progress,
-        )
+        return state.data(settings, kind, device, progress, split_file=split)
 
 
 def _would_leave(
     site: str, settings: SiteSettings, updates: Mapping[str, str], data: Mapping[Degradation, tuple[int, int]]
 ) -> list[str]:
     lines = [
-        f"On connecting: the name {site}, a public key, its methods and whether it is private; once, its token."
+        f"On connecting: the name {site}, a public key, its methods, and whether it trains and is private; "
+        "once, its token."
     ]
-    lines += [f"Each round of {method}: {what}." for method, what in updates.items()]
+    if not settings.evaluate_only:
+        lines += _of_training(settings, updates, data)
+    patients = max((held_out for _, held_out in data.values()), default=settings.min_patients)
+    for kind, when in _SCORES.items():
+        if kind == "round_scores" and settings.evaluate_only:
+            continue
+        reason = settings.withholds(kind, patients)
+        shared = "mean PSNR, SSIM and RMSE over the held-out patients, their number and the HU window."
+        lines.append(f"{when}: {f'no scores, because {reason}' if reason else shared}")
+    return [
+        *lines,
+        "On an error: one of five fixed codes.",
+        "Never: an image, a DICOM tag, a path or an error's text.",
+    ]
+
+
+def _of_training(
+    settings: SiteSettings, updates: Mapping[str, str], data: Mapping[Degradation, tuple[int, int]]
+) -> list[str]:
+    lines = [f"Each round of {method}: {what}." for method, what in updates.items()]
     if not updates:
         lines.append("Each round: the change to the model's weights.")
     if settings.privacy:
@@ -205,13 +217,7 @@ def _would_leave(
     elif "slice_count" in settings.share:
         counts = " or ".join(dict.fromkeys(str(slices) for slices, _ in data.values()))
         lines.append(f"Each round: the number of training slices{f', {counts}' if counts else ''}.")
-    patients = max((held_out for _, held_out in data.values()), default=settings.min_patients)
-    for kind, when in _SCORES.items():
-        reason = settings.withholds(kind, patients)
-        shared = "mean PSNR, SSIM and RMSE over the held-out patients, their number and the HU window."
-        lines.append(f"{when}: {f'no scores, because {reason}' if reason else shared}")
     return [
         *lines,
-        "On an error: one of five fixed codes.",
-        "Never: an image, a DICOM tag, a path or an error's text.",
+        "Only on 'fedct client compare --share-model': the weights of a model trained here alone.",
     ]

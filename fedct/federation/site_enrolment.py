@@ -56,7 +56,12 @@ class Applicant:
 def announce(state: SiteState, settings: SiteSettings) -> Welcome:
     """Say which methods this site takes part in, and take over the authority's certificate if it was renewed."""
     welcome = state.endpoint(settings).greet(
-        Greeting(site=state.folder.name, methods=settings.methods, private=settings.privacy is not None)
+        Greeting(
+            site=state.folder.name,
+            methods=settings.methods,
+            private=settings.privacy is not None,
+            evaluate_only=settings.evaluate_only,
+        )
     )
     membership = Membership.read(state.membership)
     if is_renewal(welcome.authority, membership.authority):

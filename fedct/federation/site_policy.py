@@ -14,7 +14,7 @@ from fedct.privacy.settings import PrivacySettings
 from fedct.settings import parse_settings
 from fedct.workflows.score_site import SiteScores
 
-Shared = Literal["slice_count", "round_scores", "final_scores", "calibrated_scores"]
+Shared = Literal["slice_count", "round_scores", "final_scores", "calibrated_scores", "comparison_scores"]
 
 
 class DeclinedError(InputError):
@@ -31,6 +31,7 @@ class SitePolicy:
     min_patients: int = 3  # behind each score
     privacy: PrivacySettings | None = None
     waive_privacy: bool = False  # lets a site that has a ledger train without it
+    evaluate_only: bool = False  # it never trains, and scores the final models on all of its patients
 
     def __post_init__(self) -> None:
         if not self.methods or set(self.methods) - set(METHOD_NAMES):
@@ -66,7 +67,7 @@ class SitePolicy:
                 f"The study builds on the backbone {backbone!r:.200}, which this site has not allowed. If it may "
                 "read that folder or cached hub model, add it to its setting 'backbones', or use --backbone."
             )
-        if recipe.training.round_steps < self.min_steps and not self.privacy:
+        if recipe.training.round_steps < self.min_steps and not (self.privacy or self.evaluate_only):
             raise DeclinedError(
                 f"The study asks for an update after {recipe.training.round_steps} step(s), but this site's "
                 f"min_steps is {self.min_steps}. Ask the coordinator for longer rounds, or lower min_steps."
@@ -74,7 +75,9 @@ class SitePolicy:
         return recipe
 
     def privacy_for(self, max_epsilon: float | None) -> PrivacySettings | None:
-        """A study's demand can only tighten the site's own settings."""
+        """A study's demand can only tighten the site's own settings. None also if no update can leave."""
+        if self.evaluate_only:
+            return None
         if max_epsilon is None:
             return self.privacy
         if self.privacy is None:
@@ -88,11 +91,19 @@ class SitePolicy:
 
     def require_whole_round(self, work: Training, recipe: Recipe) -> None:
         """Steps beyond the schedule's end have no learning rate, so they would not count towards `min_steps`."""
+        if self.evaluate_only:
+            raise DeclinedError("The coordinator asks for training, but this site only evaluates.")
         if work.first_step + recipe.training.round_steps > work.stage_steps:
             raise DeclinedError("The coordinator asks for steps beyond the end of its own schedule.")
 
+    def require_steps(self, steps: int) -> None:
+        if steps < self.min_steps:
+            raise DeclinedError(
+                f"The site's own model has had {steps} step(s), but its min_steps is {self.min_steps}."
+            )
+
     def require_cohort(self, training_patients: int) -> None:
-        if training_patients < self.min_training_patients:
+        if training_patients < self.min_training_patients and not self.evaluate_only:
             raise DeclinedError(
                 f"{training_patients} patient(s) would train, but this site's min_training_patients is "
                 f"{self.min_training_patients}. Add patients to its data, or lower that setting."

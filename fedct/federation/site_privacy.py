@@ -30,7 +30,7 @@ def require_ledgers(state: SiteState, policy: SitePolicy) -> None:
             )
         return
     charges = sum(len(ledgers.read(cohort).charges) for cohort in cohorts)
-    if not charges and any("privacy" in one.fields.get("update", ()) for one in state.sent.read()):
+    if not charges and any(one.is_private for one in state.sent.read()):
         raise FedctError(
             f"The privacy ledger {ledgers.path(policy.privacy.cohort)} is missing, though private updates have left "
             "this site. Restore the newest copy from a backup."
@@ -38,7 +38,7 @@ def require_ledgers(state: SiteState, policy: SitePolicy) -> None:
 
 
 def unprotected_updates(state: SiteState) -> int:
-    return sum("privacy" not in one.fields["update"] for one in state.sent.read() if "update" in one.fields)
+    return sum(bool(one.weights) and not one.is_private for one in state.sent.read())
 
 
 class StudyPrivacy:

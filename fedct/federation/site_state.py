@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from fedct.core.protocol import Degradation
 from fedct.errors import InputError
 from fedct.federation.address import Address
 from fedct.federation.certificates import load_key
@@ -13,9 +16,11 @@ from fedct.federation.records import Record, Version
 from fedct.federation.sent_log import SentLog
 from fedct.federation.site_policy import SitePolicy
 from fedct.privacy.settings import in_section
+from fedct.progress import Progress
 from fedct.settings import parse_settings, read_settings
 from fedct.storage.home import SiteFolder
-from fedct.workflows.site_data import DataSettings
+from fedct.storage.model_file import Model, load_model
+from fedct.workflows.site_data import DataSettings, SiteData, load_site_data
 
 
 @dataclass(frozen=True)
@@ -133,6 +138,39 @@ class SiteState:
                 "Add --epsilon. To give the guarantee up, set waive_privacy: true in the file."
             )
         return settings, Preferences(given=given)
+
+    def data(
+        self,
+        settings: SiteSettings,
+        degradation: Degradation,
+        device: torch.device,
+        progress: Progress,
+        *,
+        scoring_only: bool = False,
+        split_file: Path | None = None,
+    ) -> SiteData:
+        """The site's scans, split as its studies have split them."""
+        return load_site_data(
+            settings.data_folder(self.folder.name),
+            settings,
+            degradation,
+            split_file=split_file or self.folder.split,
+            scoring_only=scoring_only,
+            evaluate_only=settings.evaluate_only,
+            private=settings.privacy is not None,
+            device=device,
+            progress=progress,
+        )
+
+    def study_models(self, method: str | None = None) -> list[Model]:
+        """The final models as they were delivered; only of `method`, if that is given."""
+        name, paths = self.folder.name, [path for path in self.folder.models() if method in (None, path.stem)]
+        if not paths or not self.membership.exists():
+            raise InputError(
+                f"{name} holds no {f'{method} ' if method else ''}model from a study. "
+                f"Run 'fedct client join --site {name}' first."
+            )
+        return list(map(load_model, paths))
 
     def endpoint(self, settings: SiteSettings) -> Endpoint:
         membership = Membership.read(self.membership)

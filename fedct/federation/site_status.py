@@ -14,6 +14,7 @@ from fedct.storage.calibration_file import site_calibrations
 from fedct.storage.home import find_site
 from fedct.storage.model_file import load_model
 from fedct.storage.privacy_ledger import Ledgers
+from fedct.workflows.holdings import ids_in_use
 
 
 def site_status(site: str | None = None, *, home: Path | None = None) -> dict[str, Any]:
@@ -21,7 +22,8 @@ def site_status(site: str | None = None, *, home: Path | None = None) -> dict[st
     state = SiteState(find_site(site, home))
     settings, _ = state.settings()
     models = {path.stem: {"path": str(path), "id": load_model(path).id} for path in state.folder.models()}
-    sent = state.sent.read()
+    sent, in_use = state.sent.read(), ids_in_use(state.folder)
+    personal = {name: state.folder.personal_model(model["id"]) for name, model in models.items()}
     return {
         "site": state.folder.name,
         "running": is_locked(state.folder.path),
@@ -31,6 +33,7 @@ def site_status(site: str | None = None, *, home: Path | None = None) -> dict[st
         **{field.name: getattr(settings, field.name) for field in fields(SitePolicy)},
         "model": next((model["path"] for model in models.values()), None),
         "models": models,
+        "personalised": {name: str(path) for name, path in personal.items() if path.exists()},
         "calibrations": [
             {
                 "path": str(path),
@@ -38,7 +41,7 @@ def site_status(site: str | None = None, *, home: Path | None = None) -> dict[st
                 "protocol": str(calibration.protocol),
                 "objective": calibration.objective,
                 "kept": calibration.kept,
-                "current": any(model["id"] == calibration.model_id for model in models.values()),
+                "current": calibration.model_id in in_use,
             }
             for path, calibration in site_calibrations(state.folder)
         ],

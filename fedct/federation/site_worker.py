@@ -79,10 +79,11 @@ class SiteWorker:
             self._data = None
             self._data = self._load_data(degradation)
             self._policy.require_cohort(self._data.training_patients)
-            if self._policy.privacy:
+            if self._policy.privacy and not self._policy.evaluate_only:
                 Budget(self._state.folder, self._policy.privacy).require_hope(self._data.training_patients)
             if reason := self._policy.withholds(
-                "round_scores", len({one.patient for one in self._data.held_out})
+                "final_scores" if self._policy.evaluate_only else "round_scores",
+                len({one.patient for one in self._data.held_out}),
             ):
                 log.warning("Held-out scores stay at this site: %s", reason)
         return self._data

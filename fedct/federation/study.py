@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from fedct.federation.messages import HeldOutScores, Hex, Privacy
+from fedct.federation.messages import Comparison, HeldOutScores, Hex, Privacy, Quality
 from fedct.federation.records import Fields, Record, Version
 
 
@@ -57,10 +57,10 @@ class Study(Record):
 
 
 class Event(Record):
-    """A line of the history: a finished round, a delivered model or a site's report."""
+    """A line of the history: a finished round, a delivered model, or a site's report or comparison."""
 
     version: Version = 2
-    kind: Literal["round", "final", "calibrated"]
+    kind: Literal["round", "final", "calibrated", "comparison"]
     time_s: float
     method: str
     step: int  # the rounds of this method that had shaped the scored weights
@@ -71,6 +71,7 @@ class Event(Record):
     capped: tuple[str, ...] = ()  # who claimed more slices than were counted
     privacy: dict[str, Privacy] = Field(default_factory=dict)  # of the sites that trained with it
     usual_size: float | None = None  # of an update, against which the next round's are judged
+    comparison: Comparison | None = None
 
 
 class Activity(Record):
@@ -95,6 +96,17 @@ def figures(scores: HeldOutScores) -> dict[str, float]:
         groups |= {"uncalibrated_": scores.restored, "calibrated_": scores.calibrated}
     values = {prefix + name: value for prefix, quality in groups.items() for name, value in quality}
     return values | {count: scores.patients}
+
+
+def comparison_figures(comparison: Comparison) -> dict[str, float]:
+    """A comparison as flat numbers. `fedct compare` reads them back from MLflow."""
+    figures: dict[str, float] = {"patients": comparison.patients}
+    figures |= dict(zip(("window_low_hu", "window_high_hu"), comparison.window_hu, strict=True))
+    visitors = {f"model_of/{site}": one for site, one in comparison.visitors.items()}
+    for name, one in (*comparison.scores.items(), *visitors.items()):
+        figures |= {f"{name}/{score}": getattr(one, score) for score in Quality.model_fields}
+        figures |= {f"{name}/margin_to_{other}": margin_db for other, margin_db in one.margins_db.items()}
+    return figures
 
 
 def mean_figures(sites: Collection[HeldOutScores]) -> dict[str, float]:

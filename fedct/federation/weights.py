@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Collection, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,6 +28,13 @@ def unflatten(values: Tensor | None, like: Mapping[str, Tensor]) -> dict[str, Te
 
 def raw_bytes(values: Tensor) -> memoryview:
     return values.view(torch.uint8).numpy().data
+
+
+def load_raw(method: Method, content: bytes) -> None:
+    """Give a method the weights of another, as float32 bytes. Raises ValueError as `unflatten` does."""
+    method.load_learned_state(
+        unflatten(torch.tensor(np.frombuffer(content, np.float32)), method.learned_state())
+    )
 
 
 def layout_digest(tensors: Mapping[str, Tensor]) -> str:

@@ -47,10 +47,13 @@ class Picture:
         return f"data:image/png;base64,{base64.b64encode(self.png).decode()}"
 
 
+Part = str | Marked | Table | Picture  # a string is a paragraph
+
+
 @dataclass(frozen=True)
 class Section:
     heading: str  # may be empty
-    parts: Sequence[str | Marked | Table | Picture]  # a string is a paragraph
+    parts: Sequence[Part]
 
 
 def html_page(title: str, sections: Sequence[Section]) -> bytes:

@@ -62,6 +62,10 @@ class SiteFolder:
         """The newest model of a method."""
         return self.path / "models" / f"{method}.safetensors"
 
+    def personal_model(self, model_id: str) -> Path:
+        """The site's own version of one model. It never leaves."""
+        return self.path / "models" / "personal" / f"{model_id}.safetensors"
+
     def models(self) -> list[Path]:
         return sorted((self.path / "models").glob("*.safetensors"))
 

@@ -25,7 +25,7 @@ class _Layout:
 class CachedSeries:
     def __init__(self, cache: Cache, name: str, prepare: Callable[[], Iterable[TrainingSeries]]) -> None:
         """`prepare` gives the series in consecutive parts, so that none has to fit into memory whole."""
-        self._cache, self._name, self._prepare = cache, name, prepare
+        self._cache, self.name, self._prepare = cache, name, prepare
         self._path = cache.folder / f"{name}.pixels"
         stored = cache.read(f"{name}.layout")
         self._layout = _Layout(**json.loads(stored)) if stored else self._store()
@@ -83,5 +83,5 @@ class CachedSeries:
         floor_hu = min(one.facts["floor_hu"] for one in layouts)
         adjoins = tuple(joined for one in layouts for joined in one.adjoins)
         layout = _Layout(first.shape, first.dtype, adjoins, first.facts | {"floor_hu": floor_hu})
-        self._cache.write(f"{self._name}.layout", json.dumps(vars(layout)).encode())
+        self._cache.write(f"{self.name}.layout", json.dumps(vars(layout)).encode())
         return layout

@@ -19,8 +19,8 @@ from fedct.storage.calibration_file import (
     matching_calibration,
     site_calibrations,
 )
-from fedct.storage.model_file import Model, stated_id
-from fedct.workflows.holdings import calibrations_of, choose_models, choose_site
+from fedct.storage.model_file import Model
+from fedct.workflows.holdings import calibrations_of, choose_models, choose_site, ids_in_use
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +113,7 @@ class Denoiser:
 
     def _calibrated_method(self, series: Series) -> str:
         """The method that was last calibrated for this protocol. Where several or none were, the default."""
-        held = {stated_id(path) for path in self._site.models()}
+        held = ids_in_use(self._site)
         matches = [
             entry
             for _, entry in site_calibrations(self._site)

@@ -2,20 +2,22 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from fedct.core.inference import Blend, Restorer
 from fedct.core.methods.method import Method
-from fedct.core.volume import Hu, Volume
+from fedct.core.protocol import Protocol
+from fedct.core.volume import Hu
 from fedct.errors import InputError
+from fedct.metrics.intervals import Estimate, estimate
 from fedct.metrics.scores import DEFAULT_WINDOW_HU, Scores, mean_scores, score_slice
 from fedct.storage.calibration_file import matching_calibration
 from fedct.storage.home import SiteFolder
 from fedct.storage.model_file import Model
-from fedct.workflows.holdings import calibrations_of
+from fedct.workflows.holdings import calibrations_of, personalised
 from fedct.workflows.prepare_series import HeldOut
 
 log = logging.getLogger(__name__)
@@ -39,35 +41,34 @@ class CalibratedScores:
     window_hu: tuple[float, float] = DEFAULT_WINDOW_HU
 
 
+@dataclass(frozen=True)
+class CalibratedSeries:
+    """The held-out series that a model's calibrations may be scored on, each with its blend."""
+
+    held_out: list[HeldOut]
+    blends: dict[Protocol, Blend | None]
+    protocol_matched: bool
+
+
 def score_model(method: Method, held_out: Sequence[HeldOut], device: torch.device) -> SiteScores | None:
     """None if no patient is held out."""
     if not held_out:
         return None
-    restorer = Restorer(method, device)
-    restored = _mean_over_patients(held_out, lambda low, one: _restore(restorer, low, one, None))
-    return SiteScores(_patients(held_out), _input_scores(held_out), restored)
+    before, after = patient_scores(held_out), patient_scores(held_out, Restorer(method, device))
+    return SiteScores(len(before), mean_scores(before.values()), mean_scores(after.values()))
 
 
 def score_calibrated(
     site: SiteFolder, model: Model, held_out: Sequence[HeldOut], device: torch.device
 ) -> CalibratedScores:
-    """Score each series with its protocol's calibration, or else the newest; never one fitted on that patient."""
-    calibrations = calibrations_of(model, site)
-    if not calibrations:
+    """`model` is the study's. Where the site has personalised it, the calibrations are of that."""
+    in_use = personalised(site, model) or model
+    if not calibrations_of(in_use, site):
         raise InputError(
             f"Site {site.name} has not calibrated its newest model. Run 'fedct calibrate' first."
         )
-    # An alignment to one patient is never applied to another, and its own patient cannot be scored with it.
-    calibrations = [entry for entry in calibrations if not entry[1].is_personal]
-    blends, scored, matched = {}, [], True
-    for one in held_out:
-        match = matching_calibration(calibrations, one.protocol, one.patient)
-        alike = (entry for entry in calibrations if entry[1].protocol.cone_beam == one.protocol.cone_beam)
-        entry = match or next(alike, None)
-        if entry is None or one.patient not in entry[1].patients:
-            scored.append(one)
-            blends[one.protocol], matched = entry[1].blend if entry else None, matched and match is not None
-    if not scored:
+    series = calibrated_series(site, in_use, held_out)
+    if not series.held_out:
         raise InputError(
             "No held-out patient is left to score: "
             + (
@@ -76,38 +77,54 @@ def score_calibrated(
                 else "the site has none."
             )
         )
+    plain = score_model(model.method, series.held_out, device)
+    assert plain
+    calibrated = patient_scores(series.held_out, Restorer(in_use.method, device), series.blends)
+    return CalibratedScores(
+        plain.patients, plain.input, plain.restored, mean_scores(calibrated.values()), series.protocol_matched
+    )
+
+
+def calibrated_series(site: SiteFolder, model: Model, held_out: Sequence[HeldOut]) -> CalibratedSeries:
+    """Each series takes its protocol's calibration, or else the newest; never one fitted on that patient."""
+    # An alignment to one patient is never applied to another, and its own patient cannot be scored with it.
+    calibrations = [entry for entry in calibrations_of(model, site) if not entry[1].is_personal]
+    blends, scored, matched = {}, [], True
+    for one in held_out:
+        match = matching_calibration(calibrations, one.protocol, one.patient)
+        alike = (entry for entry in calibrations if entry[1].protocol.cone_beam == one.protocol.cone_beam)
+        entry = match or next(alike, None)
+        if entry is None or one.patient not in entry[1].patients:
+            scored.append(one)
+            blends[one.protocol], matched = entry[1].blend if entry else None, matched and match is not None
     if not matched:
         log.warning(
             "Some held-out series have no %s calibration for their protocol. They are scored with the newest for "
             "their kind of scan, or with none.",
             model.method.name,
         )
-    restorer = Restorer(model.method, device)
-    uncalibrated = _mean_over_patients(scored, lambda low, one: _restore(restorer, low, one, None))
-    calibrated = _mean_over_patients(
-        scored, lambda low, one: _restore(restorer, low, one, blends[one.protocol])
-    )
-    return CalibratedScores(_patients(scored), _input_scores(scored), uncalibrated, calibrated, matched)
+    return CalibratedSeries(scored, blends, matched)
 
 
-def _restore(restorer: Restorer, degraded: Volume, one: HeldOut, blend: Blend | None) -> Iterable[Hu]:
-    return restorer.restore(degraded.hu.__getitem__, degraded.adjoins, blend, one.scored)
-
-
-def _patients(held_out: Sequence[HeldOut]) -> int:
-    return len({one.patient for one in held_out})
-
-
-def _input_scores(held_out: Sequence[HeldOut]) -> Scores:
-    return _mean_over_patients(held_out, lambda low, one: low.hu[list(one.scored)])
-
-
-def _mean_over_patients(
-    held_out: Sequence[HeldOut], images: Callable[[Volume, HeldOut], Iterable[Hu]]
-) -> Scores:
+def patient_scores(
+    held_out: Iterable[HeldOut],
+    restorer: Restorer | None = None,
+    blends: Mapping[Protocol, Blend | None] = {},
+) -> dict[str, Scores]:
+    """Each patient's mean over their slices: of the restored ones or, without a restorer, of the input."""
     by_patient = defaultdict(list)
     for one in held_out:
         degraded, reference_hu = one.load()
-        for index, image_hu in zip(one.scored, images(degraded, one), strict=True):
+        images_hu: Iterable[Hu] = degraded.hu[list(one.scored)]
+        if restorer:
+            images_hu = restorer.restore(
+                degraded.hu.__getitem__, degraded.adjoins, blends.get(one.protocol), one.scored
+            )
+        for index, image_hu in zip(one.scored, images_hu, strict=True):
             by_patient[one.patient].append(score_slice(image_hu, reference_hu[index]))
-    return mean_scores(map(mean_scores, by_patient.values()))
+    return {patient: mean_scores(scores) for patient, scores in by_patient.items()}
+
+
+def gain_db(scores: Mapping[str, Scores], over: Mapping[str, Scores]) -> Estimate:
+    """Paired by patient, which takes out how much patients differ from one another."""
+    return estimate(scores[patient].psnr - over[patient].psnr for patient in scores)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -49,7 +49,6 @@ class DataSettings:
     max_slices: int = 5000  # prepared for training: 1 MB of disk each at 512 x 512
     memory_mb: int = 1000  # of those, held in memory at a time
     scored_slices: int = 48  # in all, but at least one and at most six for each held-out series
-    evaluate_only: bool = False  # nobody trains, and every patient is scored
 
     def __post_init__(self) -> None:
         require_within(LOWEST_DOSE, 0.95, dose_fraction=self.dose_fraction)
@@ -65,6 +64,14 @@ class SiteData:
     held_out: list[HeldOut]
     degradation: Degradation
     memory_mb: int
+    for_scoring: Callable[[str], list[HeldOut]] = lambda _: []  # prepares any patient as a held-out one
+
+    def holding_out(self, patients: Collection[str]) -> "SiteData":
+        """Those who train, with these of them held out in place of the usual ones."""
+        training = {patient: own for patient, own in self.training.items() if patient not in patients}
+        return replace(
+            self, training=training, held_out=[one for p in patients for one in self.for_scoring(p)]
+        )
 
     @property
     def training_patients(self) -> int:
@@ -116,6 +123,7 @@ def load_site_data(
     *,
     split_file: Path | None = None,
     scoring_only: bool = False,
+    evaluate_only: bool = False,
     private: bool = False,
     device: torch.device = CPU,
     progress: Progress = silent,
@@ -123,15 +131,14 @@ def load_site_data(
     """Read, pair and split a site's scans, and simulate the degradation of those that have no twin.
 
     If `private`, whether a patient trains, and on which slices, depends on no other patient.
+    With `scoring_only`, those who train are not prepared. With `evaluate_only` there are none.
     """
     prepare: ConeBeamSeries | LowDoseSeries = LowDoseSeries(settings.dose_fraction, device)
     if degradation == "cone_beam":
         prepare = ConeBeamSeries(settings.cbct_seed, device)
     cache = Cache(folder)
     index = read_site(folder, degradation, cache, progress)
-    split = index.split(
-        settings.held_out_share, split_file, each_alone=private, everyone=settings.evaluate_only
-    )
+    split = index.split(settings.held_out_share, split_file, each_alone=private, everyone=evaluate_only)
     to_train, to_score = (
         [one for patient in side for one in index.sources[patient]]
         for side in (split.training, split.held_out)
@@ -173,13 +180,16 @@ def load_site_data(
         stored = cached(source, chosen, prepare.for_scoring)
         return HeldOut(normal.patient, protocol, normal.spacing_mm, places, stored)
 
-    data = SiteData({}, [], degradation, settings.memory_mb)
+    def patient_for_scoring(patient: str) -> list[HeldOut]:
+        return [one for source in index.sources[patient] for one in _without_damage(source, for_scoring)]
+
+    data = SiteData({}, [], degradation, settings.memory_mb, patient_for_scoring)
     for source in tracked(to_train + to_score, "Preparing series", len(to_train + to_score), progress):
         if source.normal.patient in split.held_out:
             data.held_out.extend(_without_damage(source, for_scoring))
         elif prepared := _without_damage(source, for_training):
             data.training.setdefault(source.normal.patient, []).extend(prepared)
-    if scoring_only or settings.evaluate_only:
+    if scoring_only or evaluate_only:
         return data
     if not data.training:
         raise InputError(
