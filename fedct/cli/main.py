@@ -24,6 +24,7 @@ _COMMANDS = (
     "train",
     "evaluate",
     "compare",
+    "qa",
     "data",
     "privacy",
     "model",

@@ -8,6 +8,7 @@ from pathlib import Path
 from fedct.core.hardware import choose_device, precision_name
 from fedct.core.inference import Blend, Restorer
 from fedct.core.methods.registry import DEFAULT_METHOD
+from fedct.core.protocol import Protocol
 from fedct.core.volume import Hu
 from fedct.dicom.derivation import Derivation
 from fedct.dicom.series import Series
@@ -32,6 +33,46 @@ class Applied:
     method: str
     model_id: str
     calibration: Path | None
+
+
+@dataclass(frozen=True)
+class Choice:
+    model: Model
+    restorer: Restorer
+    blend: Blend
+    entry: _Stored | None  # the calibration that gave the blend
+    stored: list[_Stored]  # those that it was chosen from
+
+    def __str__(self) -> str:
+        state = "uncalibrated"
+        if self.entry and (calibration := self.entry[1]).kept:
+            weights = "/".join(f"{weight:.3f}" for weight in self.blend.weights)
+            state = (
+                f"calibrated for {calibration.objective} ({weights or 'aligned'}) at {calibration.created}"
+            )
+        return f"{self.model.method.name} model {self.model.id}, {len(self.blend.schedule)} steps, {state}"
+
+    def announce(self, protocol: Protocol, patient: str = "") -> None:
+        if self.entry is None:
+            others = any(one.protocol.matches(protocol) for _, one in self.stored)
+            log.info(
+                "Using no calibration for %s%s.", protocol, ": its alignments are to other patients" * others
+            )
+            return
+        path, calibration = self.entry
+        if not calibration.suits(patient):
+            log.warning(
+                "Using calibration %s, which holds another patient's shading. The HU may be far off.", path
+            )
+        elif calibration.protocol.matches(protocol):
+            log.info("Using calibration %s for %s.", path, protocol)
+        else:
+            log.warning(
+                "Using calibration %s across protocols: made for %s, applied to %s.",
+                path,
+                calibration.protocol,
+                protocol,
+            )
 
 
 class Denoiser:
@@ -76,48 +117,55 @@ class Denoiser:
 
     def load(self, series: Series | None = None) -> tuple[Model, Restorer]:
         """The model for a series. Without one, any that the settings allow, which shows that they are sound."""
-        method = self._method
-        if method is None and self._model is None and series:
-            method = self._calibrated_method(series)
-        if method not in self._loaded:
-            model = choose_models(self._site, self._model, method)[0]
-            model.method.schedule(self._steps)
-            if self._forced:
-                _require_fit(self._forced, model, self._steps)
-            self._loaded[method] = model, Restorer(model.method, self._device, self._precision)
-            if series:
-                log.info("Denoising with %s, model %s.", model.method.name, model.id)
-        return self._loaded[method]
+        loaded = len(self._loaded)
+        model, restorer = self._load(series.protocol if series else None)
+        if series and len(self._loaded) > loaded:
+            log.info("Denoising with %s, model %s.", model.method.name, model.id)
+        return model, restorer
+
+    def choose(self, protocol: Protocol | None, patient: str = "") -> Choice:
+        """What a patient's scan of this protocol gets. Without a protocol, only a named calibration applies."""
+        model, restorer = self._load(protocol)
+        schedule = model.method.schedule(self._steps)
+        stored = calibrations_of(model, self._site) if self._calibrated and not self._forced else []
+        stored = [entry for entry in stored if self._steps is None or entry[1].blend.schedule == schedule]
+        entry = self._forced or (matching_calibration(stored, protocol, patient) if protocol else None)
+        return Choice(model, restorer, entry[1].blend if entry else Blend(schedule), entry, stored)
 
     def derive(self, series: Series) -> tuple[Iterable[Hu], Derivation]:
         model, restorer = self.load(series)
-        name, schedule = model.method.name, model.method.schedule(self._steps)
-        stored = calibrations_of(model, self._site) if self._calibrated and not self._forced else []
-        stored = [entry for entry in stored if self._steps is None or entry[1].blend.schedule == schedule]
-        entry = _pick(self._forced, stored, series)
-        self.applied[series] = Applied(name, model.id, entry[0] if entry else None)
+        name, choice = model.method.name, self.choose(series.protocol, series.sure_patient)
+        choice.announce(series.protocol, series.sure_patient)
+        self.applied[series] = Applied(name, model.id, choice.entry[0] if choice.entry else None)
         if series.protocol.cone_beam and model.method.degradation != "cone_beam":
             log.warning("%s is a cone-beam scan, for which --method diffuce is made.", series.place)
         if model.method.degradation == "cone_beam" and not series.protocol.cone_beam:
             log.warning(
                 "Nothing marks %s as a cone-beam scan. On a CT, this model can shift the HU.", series.place
             )
+        slices_hu = restorer.restore(series.read, series.adjoins, choice.blend)
+        derivation = Derivation(name, f"Denoised by fedct: {choice}")
+        return tracked(slices_hu, "Denoising", len(series), self._progress), derivation
 
-        blend, state = entry[1].blend if entry else Blend(schedule), "uncalibrated"
-        if entry and entry[1].kept:
-            weights = "/".join(f"{weight:.3f}" for weight in blend.weights)
-            state = f"calibrated for {entry[1].objective} ({weights or 'aligned'}) at {entry[1].created}"
-        text = f"Denoised by fedct: {name} model {model.id}, {len(blend.schedule)} steps, {state}"
-        slices_hu = restorer.restore(series.read, series.adjoins, blend)
-        return tracked(slices_hu, "Denoising", len(series), self._progress), Derivation(name, text)
+    def _load(self, protocol: Protocol | None) -> tuple[Model, Restorer]:
+        method = self._method
+        if method is None and self._model is None and protocol:
+            method = self._calibrated_method(protocol)
+        if method not in self._loaded:
+            model = choose_models(self._site, self._model, method)[0]
+            model.method.schedule(self._steps)
+            if self._forced:
+                _require_fit(self._forced, model, self._steps)
+            self._loaded[method] = model, Restorer(model.method, self._device, self._precision)
+        return self._loaded[method]
 
-    def _calibrated_method(self, series: Series) -> str:
+    def _calibrated_method(self, protocol: Protocol) -> str:
         """The method that was last calibrated for this protocol. Where several or none were, the default."""
         held = ids_in_use(self._site)
         matches = [
             entry
             for _, entry in site_calibrations(self._site)
-            if self._calibrated and entry.model_id in held and entry.protocol.matches(series.protocol)
+            if self._calibrated and entry.model_id in held and entry.protocol.matches(protocol)
         ]
         names = {entry.method for entry in matches if entry.created == matches[0].created}
         return names.pop() if len(names) == 1 else DEFAULT_METHOD
@@ -132,27 +180,3 @@ def _require_fit(forced: _Stored, model: Model, steps: int | None) -> None:
         )
     if steps not in (None, fitted := len(calibration.blend.schedule)):
         raise InputError(f"{path} was fitted on {fitted} steps, not {steps}. Leave --steps out.")
-
-
-def _pick(forced: _Stored | None, stored: list[_Stored], series: Series) -> _Stored | None:
-    protocol = series.protocol
-    entry = forced or matching_calibration(stored, protocol, series.sure_patient)
-    if entry is None:
-        others = any(one.protocol.matches(protocol) for _, one in stored)
-        log.info(
-            "Using no calibration for %s%s.", protocol, ": its alignments are to other patients" * others
-        )
-    elif not entry[1].suits(series.sure_patient):
-        log.warning(
-            "Using calibration %s, which holds another patient's shading. The HU may be far off.", entry[0]
-        )
-    elif entry[1].protocol.matches(protocol):
-        log.info("Using calibration %s for %s.", entry[0], protocol)
-    else:
-        log.warning(
-            "Using calibration %s across protocols: made for %s, applied to %s.",
-            entry[0],
-            entry[1].protocol,
-            protocol,
-        )
-    return entry
