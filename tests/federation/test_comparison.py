@@ -158,6 +158,9 @@ def test_a_private_sites_model_is_paid_for_once_and_its_scores_stay(study):
 
 def test_personalising_changes_what_the_site_applies_and_sends_nothing(study, scans, tmp_path, monkeypatch):
     log, federated = state("east").sent.path.read_bytes(), state("east").study_models()[0]
+    with pytest.raises(InputError, match="it takes 6"):
+        personalise_site("east")
+    monkeypatch.setattr("fedct.workflows.personalise.FEWEST_PATIENTS", 2)
     monkeypatch.setattr(Personalised, "helps", False)
     assert personalise_site("east", steps=2)["corediff"]["model"] is None
     assert not site_status("east")["personalised"]
