@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedct.core.hardware import CPU, PRECISIONS, computing_in, fastest_precision
 from fedct.core.hounsfield import AIR_HU, BODY_HU
@@ -51,6 +51,21 @@ class Blend:
         return last_hu.squeeze(-3) + (weights * (candidates_hu - last_hu)).sum(-3)
 
 
+class Restoration(nn.Module):
+    """What `Restorer` computes in float32, with no branch on a pixel's value, so that it can be exported."""
+
+    def __init__(self, method: Method, blend: Blend) -> None:
+        super().__init__()
+        self.method, self.blend = method, blend
+
+    def forward(self, slices_hu: Tensor) -> Tensor:
+        """(B, 2 * context_slices + 1, H, W) to (B, 1, H, W). A graph cannot raise, so failure gives NaN."""
+        method, blend = self.method, self.blend
+        estimates_hu = method.candidates(_filled(method, slices_hu), blend.schedule, blend.alignment)
+        estimates_hu = estimates_hu.where(estimates_hu.isfinite().all(), torch.nan)
+        return blend.mix(_confined(method, estimates_hu, slices_hu))[:, None]
+
+
 class Restorer:
     """Applies a method. With `auto`, the first slice that shows a body settles the precision."""
 
@@ -67,19 +82,13 @@ class Restorer:
     ) -> Tensor:
         """As the method's, but padding (NaN) and values outside its range come back as they went in."""
         slices_hu = slices_hu.to(self.device)
-        middle_hu = slices_hu[:, self.method.context_slices, None]
-        low_hu, high_hu = self.method.hu_range
-        # Where only a neighbour is padded, the slice stands in for it.
-        filled_hu = (
-            torch.where(slices_hu.isnan(), middle_hu, slices_hu).nan_to_num(AIR_HU).clamp(low_hu, high_hu)
-        )
+        filled_hu = _filled(self.method, slices_hu)
         if self._unproven:
             self._check_precision(filled_hu, schedule)
         estimates_hu = self._run(filled_hu, schedule, self.precision, alignment)
         if not estimates_hu.isfinite().all():
             raise FedctError("The model gave values that are not finite. Try --precision float32.")
-        inside = (middle_hu >= low_hu) & (middle_hu <= high_hu)
-        return torch.where(inside, estimates_hu.clamp(low_hu, high_hu), middle_hu)
+        return _confined(self.method, estimates_hu, slices_hu)
 
     def restore(
         self,
@@ -141,3 +150,16 @@ class Restorer:
                 "Using float32: in 16 bits this model moves by %.1f HU RMS, %.1f HU mean.", rms_hu, mean_hu
             )
             self.precision = torch.float32
+
+
+def _filled(method: Method, slices_hu: Tensor) -> Tensor:
+    """Within the method's range, and without padding. Where only a neighbour is padded, the slice stands in."""
+    middle_hu = slices_hu[:, method.context_slices, None]
+    return torch.where(slices_hu.isnan(), middle_hu, slices_hu).nan_to_num(AIR_HU).clamp(*method.hu_range)
+
+
+def _confined(method: Method, estimates_hu: Tensor, slices_hu: Tensor) -> Tensor:
+    """Estimates within the method's range, and the input itself wherever that lies outside it."""
+    middle_hu, (low_hu, high_hu) = slices_hu[:, method.context_slices, None], method.hu_range
+    inside = (middle_hu >= low_hu) & (middle_hu <= high_hu)
+    return torch.where(inside, estimates_hu.clamp(low_hu, high_hu), middle_hu)

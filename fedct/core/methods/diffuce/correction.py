@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedct.core.hounsfield import AIR_HU, BODY_HU
-from fedct.core.imaging import box_mean, resized
+from fedct.core.imaging import box_mean
+from fedct.core.methods.diffuce.resizing import resized
 
 OVERVIEW_PX = 128
 _TRUSTED_HU = (25.0, 40.0)

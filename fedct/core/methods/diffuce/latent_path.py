@@ -3,6 +3,7 @@
 Images are (B, 1, S, S) from about -1 to 1, and constraints (B, 3, S, S).
 """
 
+import copy
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -41,6 +42,11 @@ class LatentPath(nn.Module):
             for _ in settings.control_scales
         )
         self.register_buffer("signal_shares", backbone.scheduler().alphas_cumprod, persistent=False)
+        # The same noise for every slice: results repeat, and adjoining slices do not flicker.
+        shape = (backbone.vae.config.latent_channels, *[settings.image_px // backbone.latent_px] * 2)
+        noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        self.register_buffer("noise", noise, persistent=False)
+        self._samplers: dict[int, Any] = {}  # by steps; an export can trace a sampler, but not its set-up
 
     def forward(self, image: Tensor, constraints: Tensor, steps: int, shifts: Mapping[str, Tensor]) -> Tensor:
         """`shifts` are a site's own changes to the bridge's adapter."""
@@ -112,18 +118,20 @@ class LatentPath(nn.Module):
 
     def timesteps(self, steps: int) -> tuple[Any, Tensor]:
         """A sampler, and its last `steps` time steps, which begin at about `start_step`."""
-        scheduler = self.backbone.scheduler()
-        count = round(steps * scheduler.config.num_train_timesteps / self.settings.start_step)
-        scheduler.set_timesteps(count)
-        scheduler.set_begin_index(count - steps)
-        return scheduler, scheduler.timesteps[count - steps :]
+        if steps not in self._samplers:
+            scheduler = self.backbone.scheduler()
+            count = round(steps * scheduler.config.num_train_timesteps / self.settings.start_step)
+            scheduler.set_timesteps(count)
+            scheduler.set_begin_index(count - steps)
+            self._samplers[steps] = scheduler
+        unused = self._samplers[steps]
+        tables = {id(value): value for value in vars(unused).values() if isinstance(value, Tensor)}
+        return copy.deepcopy(unused, tables), unused.timesteps[unused.begin_index :]
 
     def _sample(self, latent: Tensor, constraints: Tensor, steps: int) -> Tensor:
         """Image to image: noise the latent, and denoise it under classifier-free guidance (eq. 10)."""
         settings, (scheduler, times) = self.settings, self.timesteps(steps)
-        # The same noise for every slice: results repeat, and adjoining slices do not flicker.
-        noise = torch.randn(latent.shape[1:], generator=torch.Generator().manual_seed(0)).to(latent.device)
-        latent = self.noised(latent, noise, times[:1].to(latent.device))
+        latent = self.noised(latent, self.get_buffer("noise"), times[:1].to(latent.device))
         empty, prompt = (one.expand(len(latent), -1, -1) for one in self.backbone.prompts)
 
         def guided(planes: Tensor) -> dict[int, tuple[Tensor, float]]:

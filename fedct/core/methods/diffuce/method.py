@@ -8,12 +8,13 @@ from torch import Tensor
 from fedct.core.cone_beam_slices import WholeSlices
 from fedct.core.hounsfield import AIR_HU, BODY_HU
 from fedct.core.hu_correction import corrected
-from fedct.core.imaging import field_of_view, resized
+from fedct.core.imaging import field_of_view
 from fedct.core.methods.diffuce import losses
 from fedct.core.methods.diffuce.alignment import AFTER, BEFORE, align, bridge_shifts, shading_share
 from fedct.core.methods.diffuce.constraints import constraints
 from fedct.core.methods.diffuce.correction import OVERVIEW_PX, Detail, Shading, density_share, spread, trusted
 from fedct.core.methods.diffuce.latent_path import LatentPath
+from fedct.core.methods.diffuce.resizing import resized
 from fedct.core.methods.diffuce.settings import MOST_STEPS, DiffuCESettings
 from fedct.core.methods.method import Aligned, Alignment, Method, Objective, Restore, Stage
 from fedct.errors import InputError
