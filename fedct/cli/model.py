@@ -3,6 +3,7 @@ from pathlib import Path
 
 import click
 
+from fedct.cli.options import sampling_steps_option
 from fedct.cli.output import PATH, json_option, show
 
 
@@ -34,6 +35,24 @@ def import_(checkpoint: Path, output: Path, as_json: bool) -> None:
 
     result = import_model(checkpoint, output)
     show(asdict(result), f"Wrote {output}: model {result.id}, {result.parameters:,} parameters.", as_json)
+
+
+@command.command()
+@click.argument("model", type=PATH)
+@click.option("-o", "--output", type=PATH, required=True, help="A new folder.")
+@sampling_steps_option
+@click.option("--calibration", type=PATH, help="Build this calibration in. Without it, none is applied.")
+@json_option
+def export(model: Path, output: Path, steps: int | None, calibration: Path | None, as_json: bool) -> None:
+    """Export a MONAI bundle, with a model card. It runs without fedct."""
+    from fedct.federation.export import export_model
+
+    result = export_model(model, output, steps=steps, calibration=calibration)
+    text = (
+        f"Wrote {output}: {result.method} model {result.model_id}, {result.steps} step{'s' * (result.steps > 1)}, "
+        f"{'calibrated' if result.calibrated else 'uncalibrated'}. Read {result.card} before you share it."
+    )
+    show(asdict(result), text, as_json)
 
 
 @command.command()

@@ -1,0 +1,1 @@
+"""A model as a MONAI bundle, which runs where fedct is not installed."""
