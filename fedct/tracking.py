@@ -5,11 +5,11 @@ import logging
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import quote, urlencode
+from urllib.parse import quote, urlencode, urlsplit
 
 from fedct.telemetry import switch_off_telemetry
 
@@ -42,9 +42,18 @@ class Entry:
 class Tracker:
     """Writes from a thread of its own, so that a slow or dead MLflow never holds up a round."""
 
-    def __init__(self, store: Path | str, study_id: str, name: str, params: Mapping[str, object]) -> None:
-        """`store` is an SQLite file, which is created if need be, or a tracking URI."""
+    def __init__(
+        self,
+        store: Path | str,
+        study_id: str,
+        name: str,
+        params: Mapping[str, object],
+        artifacts: Path | None = None,
+    ) -> None:
+        """`store` and `artifacts` are as for `open_store`."""
         self._store, self._study_id, self._name, self._params = store, study_id, name, params
+        self._artifacts = artifacts
+        self._follower: Callable[[MlflowClient, str], None] | None = None
         self._client: MlflowClient | None = None
         self._experiment_id = ""
         self._runs: dict[str | None, str] = {}
@@ -58,6 +67,11 @@ class Tracker:
 
     def log(self, entries: Iterable[Entry]) -> None:
         self._entries.extend(list(entries))
+        self._wake.set()
+
+    def follow_with(self, follower: Callable[["MlflowClient", str], None]) -> None:
+        """Call this with the study's run, on the tracker's thread: after each write, and every few seconds."""
+        self._follower = follower
         self._wake.set()
 
     def finish(self) -> None:
@@ -88,7 +102,7 @@ class Tracker:
                 self._client, self._failing = None, True
             if closing:
                 return
-            self._wake.wait(_RETRY_S if self._failing else None)
+            self._wake.wait(_RETRY_S)
 
     def _flush(self) -> None:
         client = self._client or self._connect()
@@ -113,6 +127,8 @@ class Tracker:
         for run_id in list(self._running) if complete else ():
             client.set_terminated(run_id)
             self._running.remove(run_id)
+        if self._follower:
+            self._follower(client, self._run(client, None))
 
     def _summary(self) -> str:
         """The study's description, in Markdown. MLflow's own table starts with no scores and no child runs."""
@@ -130,7 +146,7 @@ class Tracker:
         return "\n".join([caption, "", *table])
 
     def _connect(self) -> "MlflowClient":
-        client, self._experiment_id = open_store(self._store)
+        client, self._experiment_id = open_store(self._store, self._artifacts)
         from mlflow.entities import Param
 
         runs = client.search_runs([self._experiment_id], f"tags.`fedct.study` = '{self._study_id}'")
@@ -165,26 +181,36 @@ def store_uri(store: Path | str) -> str:
     return f"sqlite:///{quote(store.as_posix(), safe='/: ')}" if isinstance(store, Path) else store
 
 
-def open_store(store: Path | str) -> tuple["MlflowClient", str]:
-    """A client for an SQLite file or a tracking URI, and the id of fedct's experiment there."""
+def is_server(uri: str) -> bool:
+    """As opposed to a database, which holds no files."""
+    return urlsplit(uri).scheme in ("http", "https")
+
+
+def open_store(store: Path | str, artifacts: Path | None = None) -> tuple["MlflowClient", str]:
+    """A client for an SQLite file or a tracking URI, and the id of fedct's experiment there.
+
+    Both are created if need be. In a database, the new experiment expects its files in `artifacts`.
+    """
     switch_off_telemetry()
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # its retries would last minutes
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+    os.environ.setdefault("MLFLOW_ALLOW_HTTP_REDIRECTS", "false")  # one could send a model to another host
     os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
     os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"  # the URI may hold a password
     from mlflow import MlflowClient
 
-    artifacts = None
+    uri = store_uri(store)
     if isinstance(store, Path):
-        artifacts = store.with_name("artifacts").as_uri()
+        artifacts = artifacts or store.with_name("artifacts")
         if not store.exists():
-            _create_database(store, artifacts)
-    client = MlflowClient(store_uri(store))
+            _create_database(store, artifacts.as_uri())
+    client = MlflowClient(uri, registry_uri=uri)  # or MLFLOW_REGISTRY_URI would choose the registry
     if experiment := client.get_experiment_by_name(EXPERIMENT):
         return client, experiment.experiment_id
     # Without this tag, MLflow's page opens on its views for language models.
     tags = {"mlflow.experimentKind": "custom_model_development"}
-    return client, client.create_experiment(EXPERIMENT, artifacts, tags)
+    location = artifacts.as_uri() if artifacts and not is_server(uri) else None
+    return client, client.create_experiment(EXPERIMENT, location, tags)
 
 
 def run_page(experiment_id: str, run_id: str) -> str:

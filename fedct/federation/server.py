@@ -12,6 +12,7 @@ from fedct.federation.certificates import Authority
 from fedct.federation.coordinator import Coordinator
 from fedct.federation.gateway import Gateway, listen
 from fedct.federation.history import History
+from fedct.federation.model_registry import ModelRegistry
 from fedct.federation.reception import Reception
 from fedct.federation.records import is_locked, locked
 from fedct.federation.roster import RosterFile
@@ -59,9 +60,13 @@ def run_server(
         _prepare(server, folder, study, settings)
         name = f"study {folder.path.name}"
         store = settings.tracking_uri or server.tracking_store
-        with closing(Tracker(store, study.id, name, study.plan.flat())) as tracker:
+        artifacts = server.tracking_store.with_name("artifacts")
+        with closing(Tracker(store, study.id, name, study.plan.flat(), artifacts)) as tracker:
             link, authority = SuperLink(spool), Authority(server.path)
             coordinator = Coordinator(server, folder, study, settings, link, History(folder.history, tracker))
+            tracker.follow_with(
+                ModelRegistry(folder, study, coordinator.deliveries.methods, artifacts).update
+            )
             reception = Reception(roster, coordinator, authority.certificate_pem)
             with Gateway(
                 link, roster, reception.answer, spool, lambda: coordinator.deliveries.largest_bytes
