@@ -66,6 +66,8 @@ class _Provenance(BaseModel):
     training: _Training = _Training()
     training_patients: int | None = None
     dose_fraction: float | None = None
+    alone_at: str | None = None
+    personalised: dict[str, Any] | None = None
     initial_model: str | None = None
     privacy: list[_Spent] | _Spent = []
     scores: Scored | None = None
@@ -141,7 +143,7 @@ def _training(facts: ModelFacts, evidence: Evidence) -> Iterator[str]:
         yield f"Study: {literal(known.study)}, by the strategy {literal(str(known.strategy.get('name', '')))}."
         yield f"Sites: {known.sites}{names}.{' No site trained it, so it is as it began.' * (known.sites == 0)}"
         yield f"Rounds: {known.rounds}."
-    elif known.training.steps:
+    elif known.training.steps or known.alone_at:
         yield "Sites: 1, which trained alone, without rounds."
         if known.training_patients:
             yield f"Patients: {known.training_patients}, in {known.training.steps} steps."
@@ -149,7 +151,9 @@ def _training(facts: ModelFacts, evidence: Evidence) -> Iterator[str]:
         yield "Its sites, rounds and data are not recorded."
     if known.preset:
         yield f"Preset: {literal(known.preset)}."
-    if known.initial_model:
+    if known.personalised is not None:
+        yield f"One site then personalised that model, {literal(str(known.initial_model))}, on its own patients."
+    elif known.initial_model:
         yield f"It began as model {literal(known.initial_model)}, whose training this card does not cover."
     if facts.settings.get("backbone"):  # its name may be a path
         yield "It builds on a pretrained backbone, whose own licence and data apply too."

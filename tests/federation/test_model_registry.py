@@ -147,6 +147,7 @@ def test_a_sites_card_has_the_report_that_it_sent_of_this_model(tmp_path):
     ("provenance", "text"),
     [
         ({}, "assume no guarantee"),
+        ({"study": "a1", "personalised": {}, "initial_model": "ab"}, "personalised that model, `ab`"),
         ({"imported": True}, "does not know its sites"),
         ({"dose_fraction": 0.1, "training": {"steps": 5}}, "at 10% of their dose."),
         ({"privacy": SPENT | {"steps": 5}}, "1 of 1.\n\n- Epsilon 7.5"),
