@@ -61,6 +61,7 @@ class Sampler(Protocol):
 class Augmentation:
     other_dose_share: float = 0.0
     other_kernel_share: float = 0.0
+    own_noise_weight: float = 1.0
 
 
 class PatchSampler:
@@ -159,7 +160,8 @@ class PatchSampler:
         clean_hu = torch.where(valid, _sharpen(clean_hu.nan_to_num(AIR_HU), sharpening), AIR_HU)
         clean_hu = clean_hu.maximum(floor_hu)
         degraded_hu = with_noise(clean_hu, own_noise_hu * (1 / dose - 1).sqrt() * valid, floor_hu)
-        level_hu = (own_noise_hu.square() / dose).mean((1, 2, 3)).sqrt()
+        variance = own_noise_hu.square() * (1 / dose - 1 + self._augmentation.own_noise_weight)
+        level_hu = variance.mean((1, 2, 3)).sqrt()
         return SlicePairs(degraded_hu, clean_hu[:, self._reach, None], valid[:, self._reach, None], level_hu)
 
 

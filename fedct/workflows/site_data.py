@@ -105,7 +105,9 @@ class SiteData:
     ) -> PatchSampler | SliceSampler:
         if self.degradation == "cone_beam":
             return SliceSampler(series, training.patch_px, device)
-        augmentation = Augmentation(training.other_dose_share, training.other_kernel_share)
+        augmentation = Augmentation(
+            training.other_dose_share, training.other_kernel_share, training.own_noise_weight
+        )
         return PatchSampler(series, training.patch_px, context_slices, augmentation, device)
 
 

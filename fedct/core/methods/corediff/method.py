@@ -88,9 +88,10 @@ class CoreDiff(Method):
         first = self._predict(
             slices_hu, self.degrade(batch.reference_hu, low_dose_hu, first_t), first_t, None
         )
-        second = self._predict(slices_hu, self.degrade(first, low_dose_hu, second_t), second_t, first)
-        first_error, second_error = batch.mean_square_error(first), batch.mean_square_error(second)
-        error = torch.where(first_t > 0, (first_error + second_error) / 2, first_error)
+        error = batch.mean_square_error(first)
+        if last:
+            second = self._predict(slices_hu, self.degrade(first, low_dose_hu, second_t), second_t, first)
+            error = torch.where(first_t > 0, (error + batch.mean_square_error(second)) / 2, error)
         return error / batch.error_unit(settings.relative_loss_floor_hu, settings.output_unit_hu)
 
     def sample(self, slices_hu: Tensor, schedule: tuple[int, ...]) -> Iterator[tuple[Tensor, Tensor]]:
