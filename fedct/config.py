@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import resources
@@ -17,6 +18,7 @@ from fedct.errors import InputError
 from fedct.settings import parse_settings
 
 DEFAULT_PRESET = "compact"
+_SEEDING = threading.Lock()  # all threads share torch's default generator
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ def build_method(name: str, model: Mapping[str, Any], seed: int = 0) -> Method:
     """An untrained model. The same seed gives the same weights."""
     cls = method_class(name)
     settings: Any = parse_settings(cls.settings_type, model, f"The settings of {name}")
-    with torch.random.fork_rng(devices=[]):
+    with _SEEDING, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return cls(settings)
 

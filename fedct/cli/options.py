@@ -5,7 +5,9 @@ import click
 from fedct.cli.output import PATH
 
 site_option = click.option("--site", help="Whose models and calibrations to use; by default the only site's.")
-model_option = click.option("--model", type=PATH, help="A model file, in place of the site's newest.")
+model_option = click.option(
+    "--model", type=PATH, help="A model file or 'starter', in place of the site's newest."
+)
 method_option = click.option(
     "--method", help="corediff or redcnn for low-dose CT, or diffuce for cone-beam CT."
 )

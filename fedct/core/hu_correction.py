@@ -153,7 +153,7 @@ def _terms(inside: Tensor) -> list[Tensor]:
             counts > 0.05 * counts.amax(-1, keepdim=True),
             torch.arange(counts.shape[-1], device=counts.device),
         )
-        first = torch.where(seen, places, len(places)).amin(-1, keepdim=True)
+        first = torch.where(seen, places, places.shape[0]).amin(-1, keepdim=True)
         last = torch.where(seen, places, 0).amax(-1, keepdim=True)
         return (2 * places - first - last) / (last - first).clamp(min=1)
 

@@ -39,7 +39,7 @@ def field_of_view(hu: Tensor) -> Tensor:
     def run_length(rows_hu: Tensor) -> Tensor:
         differs = (rows_hu != rows_hu[..., :1]) | (rows_hu[..., :1] > AIR_HU + 10)
         found, first = differs.max(-1, keepdim=True)
-        return torch.where(found, first, len(columns))
+        return torch.where(found, first, columns.shape[0])
 
     return (columns >= run_length(hu)) & (columns.flip(0) >= run_length(hu.flip(-1)))
 

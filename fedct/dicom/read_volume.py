@@ -29,7 +29,7 @@ from fedct.dicom.pixel_coding import PADDING_CEILING_HU, PixelCoding, Stored
 from fedct.dicom.volume_file import LPS_TO_RAS, describe_volume, is_nifti, require_whole
 from fedct.dicom.volume_names import is_cone_beam
 
-_HIGHEST_MINIMUM_HU = -20.0  # air, fat or noise takes every CT below this
+HIGHEST_MINIMUM_HU = -20.0  # air, fat or noise takes every CT below this
 # For slices across x, y and z: the patient's direction down a column and along a row, as scanners store them.
 _USUAL_DIRECTIONS = np.array([[[0, 0, -1], [0, 1, 0]], [[0, 0, -1], [1, 0, 0]], [[0, 1, 0], [1, 0, 0]]])
 
@@ -111,9 +111,9 @@ def read_volume_headers(file: str) -> list[Header]:
 def read_volume_slice(header: Header, *, in_hu: bool = True) -> Stored:
     slices, lowest = _slices(header.file, header.stamp)
     coding = header.shared.coding
-    if in_hu and not coding.slope * lowest + coding.intercept <= _HIGHEST_MINIMUM_HU:
+    if in_hu and not coding.slope * lowest + coding.intercept <= HIGHEST_MINIMUM_HU:
         raise Unusable(
-            f"not in HU: nothing in it is below {_HIGHEST_MINIMUM_HU:g}, as air and fat are. "
+            f"not in HU: nothing in it is below {HIGHEST_MINIMUM_HU:g}, as air and fat are. "
             "If its values are shifted, give their offset in the manifest"
         )
     return slices[header.frame]

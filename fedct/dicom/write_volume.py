@@ -20,7 +20,7 @@ from fedct.errors import InputError
 
 _SLACK_MM = 0.05  # positions are rounded
 _NIFTI_NOTE_BYTES = 79
-_NIFTI_GEOMETRY = """pixdim xyzt_units qform_code sform_code quatern_b quatern_c quatern_d qoffset_x qoffset_y
+NIFTI_GEOMETRY = """pixdim xyzt_units qform_code sform_code quatern_b quatern_c quatern_d qoffset_x qoffset_y
     qoffset_z srow_x srow_y srow_z""".split()  # noqa: SIM905
 _SHORT = np.iinfo(np.int16)
 
@@ -34,13 +34,11 @@ def write_volume(source: Series, slices_hu: Iterable[Hu], path: Path, derivation
             coding, stored = header.shared.coding, read_stored(header)
         before_hu, padded = coding.rescaled(stored), coding.padding(stored)
         require_numbers(hu, padded)
-        if voxels.dtype == np.int16 and not np.array_equal(before_hu, _as_short(before_hu)):
+        if voxels.dtype == np.int16 and not np.array_equal(before_hu, as_short(before_hu)):
             voxels = voxels.astype(np.float32)
         hu = np.where(padded, before_hu, np.maximum(hu, PADDING_CEILING_HU + 1))
         slices = slicing.view(voxels)
-        slices[header.frame if source.is_volume else index] = (
-            _as_short(hu) if voxels.dtype == np.int16 else hu
-        )
+        slices[header.frame if source.is_volume else index] = as_short(hu) if voxels.dtype == np.int16 else hu
     note = " ".join([*derivation.marks(source), f"{RESEARCH_LABEL}.", derivation.description])
     with warnings.catch_warnings(action="ignore"):  # about the libraries' own deprecations
         if is_nifti(path.name):
@@ -49,7 +47,7 @@ def write_volume(source: Series, slices_hu: Iterable[Hu], path: Path, derivation
             _save_meta_image(voxels, LPS_TO_RAS @ affine, note, path)
 
 
-def _as_short(hu: Hu) -> Hu:
+def as_short(hu: Hu) -> Hu:
     return np.rint(hu).clip(_SHORT.min, _SHORT.max)
 
 
@@ -92,7 +90,7 @@ def _save_nifti(
     if source.is_volume and is_nifti(source.place.name):
         # Readers choose differently between a file's two orientations, so both stay as they were.
         before: Any = nibabel.load(source.place).header
-        for name in _NIFTI_GEOMETRY:
+        for name in NIFTI_GEOMETRY:
             image.header[name] = before[name]
         image = type(image)(voxels, None, image.header)
     image.header["descrip"] = note.encode("ascii", "replace")[:_NIFTI_NOTE_BYTES]

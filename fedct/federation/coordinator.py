@@ -32,7 +32,7 @@ from fedct.federation.update_checks import (
 )
 from fedct.federation.weights import base_digest, carried_state, flatten
 from fedct.storage.atomic_write import when_space_allows
-from fedct.storage.model_file import save_model, stated_id
+from fedct.storage.model_file import load_model, save_model, stated_id
 
 log = logging.getLogger(__name__)
 
@@ -336,6 +336,8 @@ class Coordinator:
             "sites": len(self._history.trainers(name)),
             "initial_model": initial and stated_id(initial),
         }
+        if credits := initial and load_model(initial).provenance.get("credits"):
+            provenance["credits"] = credits
         rounds = self._history.rounds(name)
         clear = {site for event in rounds for site in event.sites if site not in event.privacy}
         if spent := {

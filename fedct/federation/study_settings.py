@@ -16,7 +16,7 @@ from fedct.federation.server_folder import ServerFolder, StudyFolder
 from fedct.federation.strategy import StrategySettings
 from fedct.federation.study import Event, MethodPlan, Plan, Study
 from fedct.settings import parse_settings, read_settings
-from fedct.storage.model_file import Model, load_model
+from fedct.storage.model_file import Model, load_model, located
 
 log = logging.getLogger(__name__)
 
@@ -147,8 +147,12 @@ def _spelt_out(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
         if isinstance(given.get(name), str | Path):
             given[name] = [given[name]]
     if isinstance(given.get("init"), list | tuple):
-        given["init"] = [str((base / Path(str(path)).expanduser()).absolute()) for path in given["init"]]
+        given["init"] = [_anchored(Path(str(path)).expanduser(), base) for path in given["init"]]
     return given
+
+
+def _anchored(model: Path, base: Path) -> str:
+    return str((base / (model if (base / model).is_file() else located(model))).absolute())
 
 
 def _initial_models(paths: tuple[Path, ...]) -> dict[str, Model]:

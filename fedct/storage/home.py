@@ -84,7 +84,7 @@ def find_site(name: str | None, home: Path | None = None) -> SiteFolder:
     if not names:
         raise InputError(
             "This machine has no site yet. Run 'fedct client join' first. "
-            "Without a site, calibrate and denoise take a model file with --model."
+            "Without a site, calibrate and denoise take a model file with --model, or --model starter."
         )
     found = "several sites" if name is None else f"no site {name!r}"
     raise InputError(f"This machine has {found}. Choose one with --site: {', '.join(names)}.")

@@ -17,6 +17,7 @@ from fedct.storage.atomic_write import write_file
 from fedct.storage.versions import require_readable
 
 FORMAT_VERSION = 1
+STARTER = "starter"
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,15 @@ def save_model(path: Path, method: Method, provenance: Mapping[str, Any], replac
     write_file(path, model_bytes(method, provenance), replace=replace)
 
 
+def located(path: Path) -> Path:
+    """The name `starter` stands for the packaged model, unless a file here has that name."""
+    if str(path) == STARTER and not path.is_file():
+        return Path(__file__).parents[1] / STARTER / "starter.safetensors"
+    return path
+
+
 def load_model(path: Path) -> Model:
+    path = located(path)
     if not path.is_file():
         raise InputError(f"There is no model file {path}. Check the path.")
     try:

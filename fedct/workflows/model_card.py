@@ -71,6 +71,7 @@ class _Provenance(BaseModel):
     initial_model: str | None = None
     privacy: list[_Spent] | _Spent = []
     scores: Scored | None = None
+    credits: list[str] = []
 
 
 class ModelFacts(BaseModel):
@@ -155,6 +156,7 @@ def _training(facts: ModelFacts, evidence: Evidence) -> Iterator[str]:
         yield f"One site then personalised that model, {literal(str(known.initial_model))}, on its own patients."
     elif known.initial_model:
         yield f"It began as model {literal(known.initial_model)}, whose training this card does not cover."
+    yield from (f"Data: {literal(credit)}." for credit in known.credits)
     if facts.settings.get("backbone"):  # its name may be a path
         yield "It builds on a pretrained backbone, whose own licence and data apply too."
 

@@ -40,6 +40,7 @@ class TrainSettings:
     training: dict[str, Any] | None = None
     data: dict[str, Any] | None = None
     privacy: dict[str, Any] | None = None
+    credits: tuple[str, ...] = ()  # for public data, on the model's card
 
 
 @dataclass(frozen=True)
@@ -133,8 +134,16 @@ def train(
         )
         provenance |= {"seed": settings.seed, "training_patients": scans.training_patients}
     training_s = time.monotonic() - began_s
-    save_model(Path(output), model, provenance | {"initial_model": start.id if start else None})
-    return Trained(Path(output), steps, training_s, score_model(model, scans.held_out, chosen_device), spent)
+    provenance["initial_model"] = start.id if start else None
+    if credits := [*settings.credits, *(start.provenance.get("credits", ()) if start else ())]:
+        provenance["credits"] = credits
+    scores = None
+    try:
+        scores = score_model(model, scans.held_out, chosen_device)
+    finally:  # the training must not be lost for its scores
+        shown = {"scores": asdict(scores)} if scores and not budget else {}
+        save_model(Path(output), model, provenance | shown)
+    return Trained(Path(output), steps, training_s, scores, spent)
 
 
 def _private_start(given: Model | None, recipe: Recipe, device: torch.device, progress: Progress) -> Model:

@@ -2,15 +2,11 @@
 
 import io
 import warnings
-from collections.abc import Iterator, Sized
-from contextlib import contextmanager
-from unittest.mock import patch
 
 import torch
 import torch.fx.experimental._config as shape_config
-from torch import Tensor, nn
+from torch import nn
 
-from fedct.core import hu_correction, imaging
 from fedct.core.hounsfield import AIR_HU
 from fedct.core.inference import Blend, Restoration, Restorer
 from fedct.errors import FedctError
@@ -28,7 +24,8 @@ def graph_bytes(restorer: Restorer, blend: Blend) -> bytes:
         module(example_hu)  # what a method sets up on first use stays out of the graph
         sizes = dict.fromkeys((2, 3), torch.export.Dim.DYNAMIC)
         try:
-            with _symbolic_sizes():
+            # torch would assume that no size is 1.
+            with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
                 program = torch.export.export(module, (example_hu,), dynamic_shapes=(sizes,), strict=False)
         except Exception as error:  # the tracer has no one class for what it cannot follow
             raise FedctError(
@@ -60,18 +57,3 @@ def require_same_hu(network: nn.Module, restorer: Restorer, blend: Blend) -> flo
             )
         largest_hu = max(largest_hu, error_hu)
     return largest_hu
-
-
-@contextmanager
-def _symbolic_sizes() -> Iterator[None]:
-    """torch assumes that no size is 1, and Python's `len` would fix a size at that of the example."""
-
-    def length(value: Sized) -> int:
-        return value.shape[0] if isinstance(value, Tensor) else len(value)
-
-    with (
-        shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
-        patch.object(imaging, "len", length, create=True),
-        patch.object(hu_correction, "len", length, create=True),
-    ):
-        yield

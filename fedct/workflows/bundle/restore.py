@@ -17,9 +17,9 @@ from fedct.core.volume import context_indices
 from fedct.dicom.elements import Unusable, decoding
 from fedct.dicom.header import RESEARCH_LABEL, RESTORED_MARK
 from fedct.dicom.pixel_coding import PixelCoding
-from fedct.dicom.read_volume import _HIGHEST_MINIMUM_HU, Slicing
+from fedct.dicom.read_volume import HIGHEST_MINIMUM_HU, Slicing
 from fedct.dicom.volume_file import VolumeFile, describe_volume, is_nifti, require_whole
-from fedct.dicom.write_volume import _NIFTI_GEOMETRY, _as_short
+from fedct.dicom.write_volume import NIFTI_GEOMETRY, as_short
 from fedct.errors import FedctError, InputError
 from fedct.storage.atomic_write import require_unused, write_file
 
@@ -62,13 +62,13 @@ def restore_file(network: Network, image: Path | str | None, output: Path | str 
             require_whole(volume)
             before: Any = nibabel.load(source, mmap=False)
             voxels_hu = np.asarray(before.dataobj).reshape(volume.shape).astype(np.float32)
-        whole = np.array_equal(voxels_hu, _as_short(voxels_hu))
+        whole = np.array_equal(voxels_hu, as_short(voxels_hu))
         _restore(network, _ordered_slices(voxels_hu, volume))
     except Unusable as reason:
         raise InputError(f"Cannot use {source}: {reason}.") from None
 
-    after = nibabel.Nifti1Image(_as_short(voxels_hu).astype(np.int16) if whole else voxels_hu, None)
-    for name in _NIFTI_GEOMETRY:
+    after = nibabel.Nifti1Image(as_short(voxels_hu).astype(np.int16) if whole else voxels_hu, None)
+    for name in NIFTI_GEOMETRY:
         after.header[name] = before.header[name]
     after.header["descrip"] = f"{RESTORED_MARK} {RESEARCH_LABEL}. Denoised by a MONAI bundle from fedct"
     content = after.to_bytes()
@@ -85,8 +85,8 @@ def _ordered_slices(voxels_hu: NDArray[np.float32], volume: VolumeFile) -> NDArr
     slices_hu = slicing.view(voxels_hu)
     if slices_hu[0].size == 1:
         raise Unusable("its slices have one pixel each")
-    if not any((_IN_HU.to_hu(hu) <= _HIGHEST_MINIMUM_HU).any() for hu in slices_hu):
-        raise Unusable(f"not in HU: nothing in it is below {_HIGHEST_MINIMUM_HU:g}, as air and fat are")
+    if not any((_IN_HU.to_hu(hu) <= HIGHEST_MINIMUM_HU).any() for hu in slices_hu):
+        raise Unusable(f"not in HU: nothing in it is below {HIGHEST_MINIMUM_HU:g}, as air and fat are")
     across, down, along = volume.affine[:3, slicing.axes].T
     rising = across @ np.cross(along, down) * (-1) ** len(slicing.flipped) > 0
     return slices_hu if rising else slices_hu[::-1]
