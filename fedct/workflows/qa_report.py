@@ -153,10 +153,12 @@ def _sections(report: QaReport) -> list[Section]:
         ]
         for (title, *cells, verdict), one in zip(rows, result.checks.values(), strict=True)
     ]
-    cone_beam = report.conditions.degradation == "cone_beam"
+    base = "the input"
+    if report.conditions.degradation == "cone_beam":
+        base = "the CT, or for noise and detectability from the input"
     own_limits = report.tolerances != Tolerances.usual(report.conditions.degradation)
     notes = (
-        f"Each change is from the input{', but for CT numbers and lesions from the CT' * cone_beam}, with its 95% "
+        f"Each change is from {base}, with its 95% "
         "interval. A check passes or fails only if its whole interval does. The tolerances are "
         f"{'changed from those that fedct sets' if own_limits else 'those that fedct sets'}. "
         f"Made {report.conditions.created}. For research use only: a pass is no clinical validation."
@@ -175,7 +177,8 @@ def _sections(report: QaReport) -> list[Section]:
         Section(
             "Resolution",
             [
-                "A model that is not linear keeps strong edges better than faint ones. f50 is where a curve halves.",
+                "A model that is not linear keeps strong edges better than faint ones. f50 is where a curve halves. "
+                "The edges are inserted, so the input's curve says nothing of a scanner's own resolution.",
                 qa_plots.transfers(result, names),
             ],
         ),

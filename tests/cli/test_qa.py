@@ -107,7 +107,7 @@ def test_with_no_option_it_tests_the_sites_model_calibration_dose_and_patients(
     ("words", "message"),
     [
         ("--dose 25", "a quarter is 0.25"),
-        ("--repeats 2", "from 6 to 200"),
+        ("--repeats 2", "from 6 to 100"),
         ("-o limits.yaml", "already exists"),
         ("--tolerances limits.yaml", "Did you mean 'bias_hu'"),
         ("--normal-phantom LOW", "Name that with --phantom"),

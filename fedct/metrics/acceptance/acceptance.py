@@ -26,7 +26,7 @@ R = TypeVar("R", PhantomReadings, AnatomyReadings)
 
 REPEATS = 20
 EDGES = tuple(rod for contrast_hu in (30, -100, 300, 900) for rod in RODS if rod.contrast_hu == contrast_hu)
-_MOST_REPEATS = 200
+_MOST_REPEATS = 100
 _FAINT_HU = 50
 
 
@@ -126,7 +126,7 @@ def judge(
         read_anatomy(placed, untouched),
         read_anatomy(placed, counted),
     )
-    # A low dose leaves the HU right. A cone-beam scan does not, so there the CT is the truth.
+    # A low dose leaves HU and edges as they were. Scatter changes both, so there the CT is the truth.
     checks = _checks(
         on_phantom, in_anatomy, tolerances or Tolerances.usual(degradation), degradation == "cone_beam"
     )
@@ -137,7 +137,7 @@ def _checks(
     phantom: Compared[PhantomReadings],
     anatomy: Compared[AnatomyReadings],
     limit: Tolerances,
-    recover_hu: bool,
+    cone_beam: bool,
 ) -> list[Check]:
     def bias(rod: Target | None) -> Check:
         name, contrast_hu = (rod.name, rod.contrast_hu) if rod else ("background", 0)
@@ -149,7 +149,7 @@ def _checks(
             lambda one: one.level_hu(rod),
             (-most_hu, most_hu),
             ratio=False,
-            against_normal=recover_hu,
+            against_normal=cone_beam,
         )
 
     def sharpness(rod: Target) -> Check:
@@ -160,6 +160,7 @@ def _checks(
             "1/mm",
             lambda one: one.transfer(rod).f50_per_mm,
             (limit.faint_sharpness if contrast_hu < _FAINT_HU else limit.sharpness, None),
+            against_normal=cone_beam,
         )
 
     return [
@@ -171,7 +172,7 @@ def _checks(
             AnatomyReadings.soft_tissue_hu,
             (-limit.bias_hu, limit.bias_hu),
             ratio=False,
-            against_normal=recover_hu,
+            against_normal=cone_beam,
         ),
         phantom.check("noise", "Noise", "HU", lambda one: one.spectrum().noise_hu, (None, limit.noise)),
         phantom.check(

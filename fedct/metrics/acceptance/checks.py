@@ -19,7 +19,7 @@ _ROUNDING = 1e-5  # float32's, so that an untouched image passes a limit of exac
 
 @dataclass(frozen=True)
 class Tolerances:
-    """docs/qa.md gives the reason for each. All but the first two and the last are ratios to the input's figure."""
+    """docs/qa.md gives the reason for each. Those after the biases are ratios to the figure before restoring."""
 
     bias_hu: float = 2.0
     bias_share: float = 0.01  # of a material's contrast, where that allows more
@@ -49,7 +49,7 @@ class Check:
     normal: float | None  # None without a normal-dose scan
     input: float
     restored: float
-    judged: Estimate  # a difference in HU if the unit is HU and `ratio` is false
+    judged: Estimate  # the change: a ratio, or else a difference in HU
     ratio: bool
     low: float | None
     high: float | None

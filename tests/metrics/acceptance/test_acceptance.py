@@ -85,7 +85,8 @@ def test_a_cone_beam_scan_that_keeps_its_shading_fails():
     found = judge(untouched, phantom, phantom.at_normal_dose(), anatomy, "cone_beam").checks
     assert found["hu_background"].judged.mean < -50  # cupping
     assert (found["hu_background"].verdict, found["hu_anatomy"].verdict) == ("fail", "fail")
-    assert found["f50_900"].verdict == "pass"
+    edge = found["f50_900"]
+    assert edge.verdict == "pass" and edge.judged.mean == pytest.approx(edge.restored / edge.normal)
 
 
 def test_anatomy_without_room_for_a_lesion_is_refused(low_dose):
