@@ -2,6 +2,7 @@
 #   fedct train --data scans -o model.safetensors --config configs/corediff-as-published.yaml
 preset: paper
 model:
+  sampling_steps: 10
   hu_range: [-1024, 3072]
   input_zero_hu: -1024
   input_unit_hu: 4096
