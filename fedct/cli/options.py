@@ -11,7 +11,12 @@ model_option = click.option(
 method_option = click.option(
     "--method", help="corediff or redcnn for low-dose CT, or diffuce for cone-beam CT."
 )
-device_option = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
+device_option = click.option(
+    "--device",
+    default="auto",
+    show_default=True,
+    help="auto, cpu, cuda or cuda:N. Training also takes all, or cuda:0,cuda:1.",
+)
 sampling_steps_option = click.option("--steps", type=int, help="Sampling steps; by default the model's own.")
 epsilon_option = click.option(
     "--epsilon", type=float, help="Train with this privacy budget for each patient."

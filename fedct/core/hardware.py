@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import logging
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,22 +11,46 @@ import torch
 
 from fedct.errors import InputError
 
+log = logging.getLogger(__name__)
+
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 CPU = torch.device("cpu")
 
 
-def choose_device(name: str = "auto") -> torch.device:
-    """`auto` is the first CUDA device, or else the CPU."""
+def choose_devices(names: str = "auto") -> list[torch.device]:
+    """`auto` is the first CUDA device, or else the CPU; `all` is every one; commas separate several."""
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    known = ["auto", "cpu", *(["cuda", *gpus] if gpus else [])]
-    if name not in known:
-        raise InputError(f"This machine has no device {name!r}. Choose one of: {', '.join(known)}.")
-    _keep_freed_memory()
-    return torch.device(name if name != "auto" else "cuda" if gpus else "cpu")
+    aliases = {"auto": gpus and ["cuda"], "all": gpus}
+    chosen = [name.strip() for name in names.split(",")]
+    if names in aliases:
+        chosen = aliases[names] or ["cpu"]
+    known = ["cpu", *(["cuda", *gpus] if gpus else [])]
+    for name in chosen:
+        if name not in known:
+            raise InputError(
+                f"This machine has no device {name!r}. Choose one of: {', '.join([*aliases, *known])}."
+            )
+    several_gpus = len(set(chosen) & set(gpus)) == len(chosen)
+    if (
+        len(chosen) > 1 and not several_gpus and set(chosen) != {"cpu"}
+    ):  # CPU processes stand in for GPUs in tests
+        raise InputError(
+            f"The devices {names!r} do not go together. Name each GPU once, as in cuda:0,cuda:1."
+        )
+    keep_freed_memory()
+    return [torch.device(name) for name in chosen]
+
+
+def choose_device(names: str = "auto") -> torch.device:
+    """For work that takes one device."""
+    first, *others = choose_devices(names)
+    if others:
+        log.info("Using %s. Only training spreads over several devices.", first)
+    return first
 
 
 @functools.cache
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc hands each image-sized block back to the system, and faulting it in again costs more than using it."""
     if platform.libc_ver()[0] == "glibc":
         mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3

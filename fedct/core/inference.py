@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from fedct.core.hardware import CPU, PRECISIONS, computing_in, fastest_precision
 from fedct.core.hounsfield import AIR_HU, BODY_HU
 from fedct.core.methods.method import Alignment, Method
+from fedct.core.portions import Portions, must_fit
+from fedct.core.shortcuts import Shortcuts, compiled, fused
 from fedct.core.volume import Hu, context_indices
 from fedct.errors import FedctError, InputError
 
@@ -21,9 +23,14 @@ log = logging.getLogger(__name__)
 
 # A CPU is fastest on what fits its caches, a GPU on a full batch.
 _BATCH_PIXELS = {"cpu": 256 * 256, "cuda": 8 * 512 * 512}
+# A GPU works on the next batch while the last one is written.
+_WORKS_AHEAD = {"cpu": False, "cuda": True}
+_SHORTCUTS = {"cpu": [], "cuda": [fused(after_batches=1), compiled(after_batches=1000)]}
 _PROBE_PX = 80
 # The promise is 1 HU RMS and 0.5 HU mean over the body; a crop must pass with room to spare.
 _PROBE_RMS_HU, _PROBE_MEAN_HU = 0.8, 0.35
+_SHORTCUT_RMS_HU, _SHORTCUT_LARGEST_HU = 0.15, 5.0  # that room is all that a shortcut may take
+_ADVICE = "or choose another device, such as --device cpu"
 
 
 @dataclass(frozen=True)
@@ -72,23 +79,21 @@ class Restorer:
     def __init__(self, method: Method, device: torch.device = CPU, precision: str = "auto") -> None:
         if precision != "auto" and precision not in PRECISIONS:
             raise InputError(f"There is no precision {precision!r}. Choose auto, {', '.join(PRECISIONS)}.")
-        self.method = method.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        with must_fit("The model", device, _ADVICE):
+            self.method = method.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.device = device
         self.precision = fastest_precision(device) if precision == "auto" else PRECISIONS[precision]
         self._unproven = precision == "auto" and self.precision != torch.float32
+        self._portions, self._shortcuts = (
+            Portions(device, _ADVICE),
+            Shortcuts(method, _SHORTCUTS[device.type]),
+        )
 
     def candidates(
         self, slices_hu: Tensor, schedule: tuple[int, ...], alignment: Alignment | None = None
     ) -> Tensor:
         """As the method's, but padding (NaN) and values outside its range come back as they went in."""
-        slices_hu = slices_hu.to(self.device)
-        filled_hu = _filled(self.method, slices_hu)
-        if self._unproven:
-            self._check_precision(filled_hu, schedule)
-        estimates_hu = self._run(filled_hu, schedule, self.precision, alignment)
-        if not estimates_hu.isfinite().all():
-            raise FedctError("The model gave values that are not finite. Try --precision float32.")
-        return _confined(self.method, estimates_hu, slices_hu)
+        return self._begin(slices_hu, schedule, alignment)()
 
     def restore(
         self,
@@ -97,7 +102,7 @@ class Restorer:
         blend: Blend | None = None,
         indices: Sequence[int] | None = None,
     ) -> Iterator[Hu]:
-        """Stream a series, or some of its slices, holding only the batch in hand and the next."""
+        """Stream a series, or some of its slices, holding only a few batches."""
         blend = blend or Blend(self.method.schedule())
         indices = range(len(adjoins)) if indices is None else indices
         reach = self.method.context_slices
@@ -106,19 +111,57 @@ class Restorer:
 
         def load(start: int) -> Tensor:
             contexts = (context_indices(adjoins, index, reach) for index in indices[start : start + size])
-            return torch.from_numpy(
+            slices_hu = torch.from_numpy(
                 np.array([[read_once(index) for index in context] for context in contexts])
             )
+            if self.device.type != "cuda":
+                return slices_hu
+            with torch.cuda.device(self.device):  # or this thread would take memory on the first GPU
+                return slices_hu.pin_memory()
+
+        def collected(wait: Callable[[], Tensor] | None) -> list[Hu]:
+            return list(blend.mix(wait()).cpu().numpy()) if wait else []
 
         with ThreadPoolExecutor(1) as reader:
-            upcoming = reader.submit(load, 0)
+            upcoming, begun = reader.submit(load, 0), None
             for start in range(0, len(indices), size):
                 slices_hu = upcoming.result()
                 if start + size < len(indices):
                     upcoming = reader.submit(load, start + size)
-                yield from (
-                    blend.mix(self.candidates(slices_hu, blend.schedule, blend.alignment)).cpu().numpy()
-                )
+                earlier_hu = collected(begun)  # first: a copy to the host waits for all work begun before it
+                begun = self._begin(slices_hu, blend.schedule, blend.alignment)
+                yield from earlier_hu
+                if not _WORKS_AHEAD[self.device.type]:
+                    yield from collected(begun)
+                    begun = None
+            yield from collected(begun)
+
+    def _begin(
+        self, slices_hu: Tensor, schedule: tuple[int, ...], alignment: Alignment | None
+    ) -> Callable[[], Tensor]:
+        """Set the device to work on a batch. The function that comes back waits for its candidates."""
+
+        def of_part(part_hu: Tensor) -> tuple[Tensor, Tensor]:
+            part_hu = part_hu.to(self.device, non_blocking=part_hu.is_pinned())
+            filled_hu = _filled(self.method, part_hu)
+            if self._unproven:
+                self._check_precision(filled_hu, schedule)
+            run = functools.partial(self._run, filled_hu, schedule, self.precision, alignment)
+            estimates_hu = self._shortcuts.run((part_hu.shape, schedule, self.precision), run, _agree)
+            return _confined(self.method, estimates_hu, part_hu), estimates_hu.isfinite().all()
+
+        def in_parts_of(size: int) -> tuple[Tensor, Tensor]:
+            parts_hu, finite = zip(*map(of_part, slices_hu.split(size)), strict=True)
+            return torch.cat(parts_hu), torch.stack(finite)
+
+        candidates_hu, finite = self._portions.fitted(slices_hu.shape, in_parts_of)
+
+        def wait() -> Tensor:
+            if not finite.all():
+                raise FedctError("The model gave values that are not finite. Try --precision float32.")
+            return candidates_hu
+
+        return wait
 
     @torch.no_grad()
     def _run(
@@ -141,8 +184,8 @@ class Restorer:
         body = crop_hu[0, self.method.context_slices] > BODY_HU
         if not body.any():
             return
-        self._unproven = False
         fast_hu, exact_hu = (self._run(crop_hu, schedule, p)[0, -1] for p in (self.precision, torch.float32))
+        self._unproven = False  # only now: a probe that ran out of memory has proved nothing
         error_hu = (fast_hu - exact_hu)[body]
         rms_hu, mean_hu = float(error_hu.square().mean().sqrt()), float(error_hu.mean())
         if not (rms_hu <= _PROBE_RMS_HU and abs(mean_hu) <= _PROBE_MEAN_HU):
@@ -150,6 +193,13 @@ class Restorer:
                 "Using float32: in 16 bits this model moves by %.1f HU RMS, %.1f HU mean.", rms_hu, mean_hu
             )
             self.precision = torch.float32
+
+
+def _agree(plain_hu: Tensor, fast_hu: Tensor) -> bool:
+    """In every candidate of every slice. NaN agrees with nothing."""
+    error_hu = fast_hu - plain_hu
+    rms_hu = error_hu.square().mean((2, 3)).sqrt()
+    return bool(rms_hu.max() <= _SHORTCUT_RMS_HU and error_hu.abs().max() <= _SHORTCUT_LARGEST_HU)
 
 
 def _filled(method: Method, slices_hu: Tensor) -> Tensor:

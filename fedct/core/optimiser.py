@@ -47,11 +47,6 @@ class Optimiser:
             else:
                 self._adam.state[value][name] = tensor
 
-    def zero_grad(self) -> None:
-        self._adam.zero_grad()
-        for kernel in self._momenta:
-            kernel.grad = None
-
     @torch.no_grad()
     def step(self, learning_rate: float) -> None:
         self._adam.param_groups[0]["lr"] = learning_rate

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from fedct.core.hardware import computing_in, fastest_precision
+from fedct.core.gradients import Gradients, Team
 from fedct.core.limits import require_within
 from fedct.core.methods.method import Method, Stage
 from fedct.core.optimiser import Optimiser
-from fedct.core.slices import Sampler
+from fedct.core.portions import must_fit
+from fedct.core.slices import Sampler, SlicePairs
 from fedct.errors import FedctError
 
 _CHECK_EVERY_STEPS = 10
@@ -75,21 +77,35 @@ class TrainingSettings:
         return self.learning_rate * rise * (1 + math.cos(math.pi * min(1.0, step / self.steps))) / 2
 
 
+def fitting_data(device: torch.device) -> AbstractContextManager[None]:
+    """Around what a split batch does not make smaller."""
+    advice = "lower data.memory_mb or training.batch_size, or choose another device"
+    return must_fit("The training data", device, advice)
+
+
 class Trainer:
     """Trains one stage of a method in place. The optimisers' state lasts from one call to the next."""
 
     def __init__(
-        self, method: Method, stage: Stage, settings: TrainingSettings, device: torch.device, seed: int
+        self,
+        method: Method,
+        stage: Stage,
+        settings: TrainingSettings,
+        device: torch.device,
+        seed: int,
+        team: Team | None = None,
     ) -> None:
-        self._method = method.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        method.requires_grad_(False)
-        for value in stage.parameters().values():
-            value.requires_grad_()
-        self._stage, self._settings, self._seed = stage, settings, seed
+        self._gradients = Gradients(method, stage, device, settings.steps)
+        self._method, self._stage, self._settings, self._seed, self._team = (
+            method,
+            stage,
+            settings,
+            seed,
+            team,
+        )
         self._rng = torch.Generator(device)
-        self._precision = fastest_precision(device, training=True)
         self._optimisers = [
-            Optimiser(objective.parameters.values(), self._precision, settings.optimiser == "muon")
+            Optimiser(objective.parameters.values(), self._gradients.precision, settings.optimiser == "muon")
             for objective in stage.objectives
         ]
 
@@ -114,23 +130,39 @@ class Trainer:
         # A repeated or resumed round draws the same patches.
         self._rng.manual_seed(hash((self._seed, steps.start)) % 2**63)
         self._method.train()
+        if self._team:
+            self._team.begin(self._gradients)
         for step in steps:
-            batch, losses = sampler.draw(self._settings.batch_size, self._rng), []
-            for objective, optimiser in zip(self._stage.objectives, self._optimisers, strict=True):
-                with computing_in(self._precision, self._rng.device):
-                    loss = objective.loss(batch, self._rng).mean()
-                optimiser.zero_grad()
-                loss.backward(inputs=list(objective.parameters.values()))
-                if proximal_weight:
-                    for name, value in objective.parameters.items():
-                        if value.grad is not None:
-                            value.grad.add_(value.detach() - anchors[name], alpha=proximal_weight)
-                torch.nn.utils.clip_grad_norm_(objective.parameters.values(), 1.0, foreach=True)
-                optimiser.step(self._settings.rate_at(step))
-                losses.append(loss.detach())
+            with fitting_data(self._rng.device):
+                batch = sampler.draw(self._settings.batch_size, self._rng)
+                losses = [
+                    self._step(objective, batch, step, anchors, proximal_weight)
+                    for objective in range(len(self._optimisers))
+                ]
             if (step % _CHECK_EVERY_STEPS == 0 or step == steps[-1]) and not losses[0].isfinite():
                 raise FedctError(f"Training diverged by step {step}. Lower training.learning_rate.")
             yield losses[0]
+
+    def _step(
+        self,
+        objective: int,
+        batch: SlicePairs,
+        step: int,
+        anchors: Mapping[str, Tensor],
+        proximal_weight: float,
+    ) -> Tensor:
+        if self._team:
+            gradient = self._team.gradient(self._gradients, objective, batch, self._rng, step)
+        else:
+            gradient = self._gradients.of(objective, batch, self._rng, step, range(len(batch.degraded_hu)))
+        parameters = self._stage.objectives[objective].parameters
+        for (name, value), grad in zip(parameters.items(), gradient.values, strict=True):
+            value.grad = grad
+            if proximal_weight and grad is not None:
+                grad.add_(value.detach() - anchors[name], alpha=proximal_weight)
+        torch.nn.utils.clip_grad_norm_(parameters.values(), 1.0, foreach=True)
+        self._optimisers[objective].step(self._settings.rate_at(step))
+        return gradient.loss
 
 
 class WeightAverage:

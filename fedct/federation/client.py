@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fedct.core.hardware import choose_device
+from fedct.core.hardware import choose_devices
 from fedct.errors import FedctError
 from fedct.federation.connection_faults import DistrustError, UnreachableError
 from fedct.federation.fleet_connection import persist
@@ -22,6 +22,7 @@ from fedct.storage.atomic_write import remove_drafts
 from fedct.storage.home import SiteFolder, private_folder
 from fedct.workflows.privacy_budget import Budget
 from fedct.workflows.site_data import index_site
+from fedct.workflows.team import training_on
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def join_study(
     busy = f"{site} has already joined from another process on this machine. Stop that one first."
     if is_locked(state.folder.path):
         raise FedctError(busy)
-    device = choose_device(settings.device)
+    devices = choose_devices(settings.device)
     if settings.privacy or preferences.given["data"] != state.remembered().get("data"):
         patients = index_site(
             data, progress
@@ -62,8 +63,8 @@ def join_study(
     with locked(private_folder(state.folder.path), busy=busy):
         state.folder.path.chmod(0o700)  # a restore from a backup may have opened it
         remove_drafts(state.folder.path)
-        load = partial(state.data, settings, device=device, progress=progress)
-        worker = SiteWorker(state, settings, load, device, progress)
+        load = partial(state.data, settings, device=devices[0], progress=progress)
+        worker = SiteWorker(state, settings, load, devices[0], progress)
         if invitation:
             applicant = Applicant.of(state, settings, invitation)
             worker.prepare(persist(applicant.greet))
@@ -71,7 +72,8 @@ def join_study(
             applicant.enrol()
         else:
             preferences.write(state.preferences)
-        _work(state, settings, worker)
+        with training_on(devices, private=bool(settings.privacy)):
+            _work(state, settings, worker)
     return state.folder.models()
 
 

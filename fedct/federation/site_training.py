@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fedct.config import Recipe
 from fedct.core.methods.method import Method, Stage
-from fedct.core.training import Trainer
+from fedct.core.training import Trainer, fitting_data
 from fedct.errors import InputError
 from fedct.federation.messages import Hex, Privacy, Training
 from fedct.federation.records import Record
@@ -27,6 +27,7 @@ from fedct.progress import Progress, tracked
 from fedct.storage.atomic_write import when_space_allows, write_file
 from fedct.storage.privacy_ledger import Charge
 from fedct.workflows.site_data import SiteData
+from fedct.workflows.team import current_team
 
 if TYPE_CHECKING:
     from fedct.privacy.trainer import PrivateTrainer
@@ -73,8 +74,9 @@ class StageTraining:
         else:
             # Sites that shared a seed would all draw the same diffusion steps and doses.
             seed = int.from_bytes(hashlib.sha256(f"{work.seed} {site}".encode()).digest()[:7])
-            self._trainer = self._plain = Trainer(method, stage, self._schedule, device, seed)
-            self._sampler = data.sampler(recipe.training, method.context_slices, device)
+            self._trainer = self._plain = Trainer(method, stage, self._schedule, device, seed, current_team())
+            with fitting_data(device):
+                self._sampler = data.sampler(recipe.training, method.context_slices, device)
         self._last: tuple[SavedRound, Tensor] | None = None
         if path.exists():
             self._restore()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fedct.config import DEFAULT_PRESET, Recipe, build_method, load_recipe
-from fedct.core.hardware import choose_device
+from fedct.core.hardware import choose_devices
 from fedct.core.methods.registry import DEFAULT_METHOD
 from fedct.errors import InputError
 from fedct.privacy.settings import in_section
@@ -25,6 +25,7 @@ from fedct.workflows.public_base import public_base
 from fedct.workflows.score_site import SiteScores, score_model
 from fedct.workflows.site_data import DataSettings, load_site_data
 from fedct.workflows.stages import train_stages
+from fedct.workflows.team import training_on
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +101,8 @@ def train(
         source,
     )
     model = start.method if start else build_method(recipe.method, recipe.model, settings.seed % 2**63)
-    chosen_device = choose_device(device)
+    devices = choose_devices(device)
+    chosen_device = devices[0]
     scans = load_site_data(
         Path(data),
         data_settings,
@@ -125,13 +127,15 @@ def train(
         model, began_s, steps = start.method, time.monotonic(), plan.steps
         from fedct.workflows.private_stages import train_privately  # Opacus is slow to import
 
-        spent = train_privately(model, scans, recipe.training, budget, plan, chosen_device, progress)
+        with training_on(devices, private=True):
+            spent = train_privately(model, scans, recipe.training, budget, plan, chosen_device, progress)
         provenance["privacy"] = asdict(spent) | {"steps": steps, "noise_multiplier": plan.noise_multiplier}
     else:
         spent, began_s, steps = None, time.monotonic(), recipe.training.steps
-        train_stages(
-            model, scans, recipe.training, chosen_device, settings.seed, progress, fresh=start is None
-        )
+        with training_on(devices):
+            train_stages(
+                model, scans, recipe.training, chosen_device, settings.seed, progress, fresh=start is None
+            )
         provenance |= {"seed": settings.seed, "training_patients": scans.training_patients}
     training_s = time.monotonic() - began_s
     provenance["initial_model"] = start.id if start else None

@@ -1,4 +1,4 @@
-"""Two ways to carry features through CLEAR-Net's layers, with the same result in exact arithmetic."""
+"""Ways to carry features through CLEAR-Net's layers, with the same result in exact arithmetic."""
 
 from typing import NamedTuple
 
@@ -21,16 +21,29 @@ class Plain:
         return F.avg_pool2d(x, 2)
 
     def enlarge(self, layer: nn.ConvTranspose2d, x: Tensor, skip: Tensor) -> Tensor:
-        return layer(x) + skip
+        return _plus(layer(x), skip)
 
     def shift(self, x: Tensor, by: Tensor) -> Tensor:
-        return x + by.to(x.dtype)[:, :, None, None]
+        return _plus(x, by.to(x.dtype)[:, :, None, None])
 
     def mean(self, x: Tensor) -> Tensor:
         return x.mean((2, 3), dtype=torch.float32)
 
     def finish(self, layer: nn.Conv2d, x: Tensor) -> Tensor:
         return layer(x).float()
+
+
+class Fused(Plain):
+    """cuDNN adds the bias and applies the ReLU before a result leaves the GPU's registers. No gradients."""
+
+    def convolve(self, layer: nn.Conv2d, x: Tensor) -> Tensor:
+        # Its fused kernels are made for float16, in whole groups of eight channels.
+        if x.dtype != torch.float16 or layer.in_channels % 8 or layer.out_channels % 8:
+            return super().convolve(layer, x)
+        assert layer.bias is not None
+        return torch.cudnn_convolution_relu(
+            x, layer.weight.half(), layer.bias.half(), (1, 1), (1, 1), (1, 1), 1
+        )
 
 
 class Split(NamedTuple):
@@ -92,6 +105,11 @@ class Centred:
         rounded = layer.weight.to(self._precision).float()
         halves = F.conv2d(x.detail, torch.cat([rounded, layer.weight - rounded]))
         return _in_float32(layer, x.level) + halves.float().sum(1, keepdim=True)
+
+
+def _plus(new: Tensor, other: Tensor) -> Tensor:
+    """`new` must have no other use: without gradients, the sum takes its place."""
+    return new + other if torch.is_grad_enabled() else new.add_(other)
 
 
 def _in_float32(layer: nn.Module, x: Tensor) -> Tensor:

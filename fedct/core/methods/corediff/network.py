@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedct.core.methods.corediff.arithmetic import Fused, Plain
+from fedct.core.shortcuts import Network
+
 SIZE_MULTIPLE_PX = 8
 SMALLEST_PX = 16
 _TIME_FEATURES = 32
@@ -48,7 +51,7 @@ class _Steering(nn.Module):
             return gain * features + offset
 
 
-class ClearNet(nn.Module):
+class ClearNet(Network):
     def __init__(self, slices: int, width: int, depths: tuple[int, ...], modulation_width: int) -> None:
         super().__init__()
         inputs = (slices, width, 2 * width, 2 * width, width)
@@ -90,3 +93,8 @@ class ClearNet(nn.Module):
                 x = arithmetic.enlarge(self.enlarge[point - 2], x, skips.pop())
             x = self.blocks[point + 1](arithmetic.shift(x, steering(time, start, arithmetic)), arithmetic)
         return arithmetic.finish(self.output, x)
+
+    def fused_forward(self, slices: Tensor, t: Tensor, guide: Tensor | None, arithmetic: Any) -> Tensor:
+        return ClearNet.forward(
+            self, slices, t, guide, Fused() if isinstance(arithmetic, Plain) else arithmetic
+        )
