@@ -30,10 +30,9 @@ def choose_devices(names: str = "auto") -> list[torch.device]:
             raise InputError(
                 f"This machine has no device {name!r}. Choose one of: {', '.join([*aliases, *known])}."
             )
-    several_gpus = len(set(chosen) & set(gpus)) == len(chosen)
-    if (
-        len(chosen) > 1 and not several_gpus and set(chosen) != {"cpu"}
-    ):  # CPU processes stand in for GPUs in tests
+    distinct_gpus = len(set(chosen) & set(gpus)) == len(chosen)
+    on_cpu = set(chosen) == {"cpu"}  # in tests, CPU processes stand in for GPUs
+    if len(chosen) > 1 and not (distinct_gpus or on_cpu):
         raise InputError(
             f"The devices {names!r} do not go together. Name each GPU once, as in cuda:0,cuda:1."
         )

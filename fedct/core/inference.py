@@ -84,10 +84,8 @@ class Restorer:
         self.device = device
         self.precision = fastest_precision(device) if precision == "auto" else PRECISIONS[precision]
         self._unproven = precision == "auto" and self.precision != torch.float32
-        self._portions, self._shortcuts = (
-            Portions(device, _ADVICE),
-            Shortcuts(method, _SHORTCUTS[device.type]),
-        )
+        self._portions = Portions(device, _ADVICE)
+        self._shortcuts = Shortcuts(method, _SHORTCUTS[device.type])
 
     def candidates(
         self, slices_hu: Tensor, schedule: tuple[int, ...], alignment: Alignment | None = None

@@ -139,6 +139,8 @@ class StageTraining:
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             self._last = (saved, tensors.pop(_CHANGE).clone())
             self._trainer.load_optimiser_state(tensors)
+        except torch.OutOfMemoryError:
+            raise  # the file is sound, and must not be deleted
         except (safetensors.SafetensorError, LookupError, ValueError, RuntimeError):
             raise InputError(
                 f"{self._path} is damaged. Delete it, and the site's optimiser starts afresh."

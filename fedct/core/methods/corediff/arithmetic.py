@@ -21,10 +21,10 @@ class Plain:
         return F.avg_pool2d(x, 2)
 
     def enlarge(self, layer: nn.ConvTranspose2d, x: Tensor, skip: Tensor) -> Tensor:
-        return _plus(layer(x), skip)
+        return layer(x) + skip
 
     def shift(self, x: Tensor, by: Tensor) -> Tensor:
-        return _plus(x, by.to(x.dtype)[:, :, None, None])
+        return x + by.to(x.dtype)[:, :, None, None]
 
     def mean(self, x: Tensor) -> Tensor:
         return x.mean((2, 3), dtype=torch.float32)
@@ -105,11 +105,6 @@ class Centred:
         rounded = layer.weight.to(self._precision).float()
         halves = F.conv2d(x.detail, torch.cat([rounded, layer.weight - rounded]))
         return _in_float32(layer, x.level) + halves.float().sum(1, keepdim=True)
-
-
-def _plus(new: Tensor, other: Tensor) -> Tensor:
-    """`new` must have no other use: without gradients, the sum takes its place."""
-    return new + other if torch.is_grad_enabled() else new.add_(other)
 
 
 def _in_float32(layer: nn.Module, x: Tensor) -> Tensor:
