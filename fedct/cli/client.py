@@ -36,6 +36,7 @@ def command() -> None:
 )
 @click.option("--min-steps", type=int, help="No update leaves after fewer training steps. Default: 10.")
 @click.option("--address", metavar="HOST:PORT", help="The server's address, in place of the invitation's.")
+@click.option("--device", help="auto, cpu, cuda:N, all or cuda:0,cuda:1. Default: auto.")
 @click.option(
     "--evaluate-only/--train", default=None, help="Never train, and score the final models on every patient."
 )
@@ -168,9 +169,9 @@ def personalise(site: str | None, method: str | None, steps: int | None, remove:
 @_site_option
 @method_option
 @click.option(
-    "--share-model/--withdraw-model",
-    default=None,
-    help="Consent that the model trained here alone goes to the coordinator and every site, or take it back.",
+    "--share-model",
+    is_flag=True,
+    help="Consent that the model trained here alone goes to the coordinator and every site.",
 )
 @click.option(
     "--wait", type=click.FloatRange(0, 1e5), default=0, metavar="MINUTES", help="For other sites' models."
@@ -183,7 +184,7 @@ def personalise(site: str | None, method: str | None, steps: int | None, remove:
 def compare(
     site: str | None,
     method: str | None,
-    share_model: bool | None,
+    share_model: bool,
     wait: float,
     output: Path | None,
     as_json: bool,
@@ -213,11 +214,20 @@ def compare(
         {"methods": methods, "problems": result.problems, "report": result.report}, "\n".join(lines), as_json
     )
     for problem in result.problems:
-        click.echo(
-            f"Error: The model was not {'offered' if share_model else 'withdrawn'}. {problem}", err=True
-        )
+        click.echo(f"Error: The model was not offered. {problem}", err=True)
     if result.problems or "refused" in result.status.values():
         sys.exit(1)
+
+
+@command.command()
+@_site_option
+@json_option
+def withdraw(site: str | None, as_json: bool) -> None:
+    """Take back the models that 'compare --share-model' offered."""
+    from fedct.comparison.travel import withdraw_models
+
+    withdraw_models(site)
+    show({"withdrawn": True}, "The coordinator holds no model of this site's own any more.", as_json)
 
 
 def _check(site: str, invite: Path | None, config: Path | None, given: dict[str, Any], as_json: bool) -> None:

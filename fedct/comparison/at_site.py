@@ -2,22 +2,24 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fedct.comparison import own_model, report
+from fedct.comparison import report
+from fedct.comparison.own_model import OwnModel
 from fedct.comparison.results import BASELINES, SiteResults
 from fedct.comparison.travel import Travel
 from fedct.core.hardware import choose_device
 from fedct.core.inference import Blend, Restorer
 from fedct.core.protocol import Protocol
 from fedct.errors import FedctError, InputError
-from fedct.federation.connection_faults import RefusedError, UnreachableError
+from fedct.federation.connection_faults import DistrustError, RefusedError, UnreachableError
 from fedct.federation.messages import Baseline, Compared, Comparison, Role
 from fedct.federation.outbox import keep_to_send, send_kept_reports
 from fedct.federation.records import locked
@@ -32,12 +34,12 @@ from fedct.storage.model_file import Model
 from fedct.workflows.holdings import calibrations_of, personalised
 from fedct.workflows.picture import picture
 from fedct.workflows.prepare_series import HeldOut
-from fedct.workflows.privacy_budget import BudgetSpentError
 from fedct.workflows.score_site import calibrated_series, gain_db, patient_scores
 
 log = logging.getLogger(__name__)
 
 _SHOWN_SERIES = 2
+_FAULTS = (UnreachableError, RefusedError, DistrustError)
 _Applied = tuple[Restorer | None, Mapping[Protocol, Blend | None]]
 
 
@@ -45,7 +47,7 @@ _Applied = tuple[Restorer | None, Mapping[Protocol, Blend | None]]
 class SiteComparison:
     methods: dict[str, SiteResults]
     status: dict[str, str]  # of each method's scores: sent, kept, withheld or refused
-    problems: list[str]  # why a model was not offered or withdrawn as asked
+    problems: list[str]  # why a model was not offered as asked
     report: Path  # it shows patients, so it stays at the site
 
 
@@ -54,13 +56,13 @@ def compare_site(
     options: Mapping[str, Any] | None = None,
     *,
     method: str | None = None,
-    share_model: bool | None = None,
+    share_model: bool = False,
     wait_s: float = 0,
     output: Path | str | None = None,
     home: Path | None = None,
     progress: Progress = silent,
 ) -> SiteComparison:
-    """`share_model` is the consent for the site's own model to go to the other sites; False withdraws it.
+    """`share_model` is the consent for the site's own model to go to the other sites.
 
     It waits up to `wait_s` for each method's models from the others.
     """
@@ -74,6 +76,10 @@ def compare_site(
     if share_model:
         if settings.evaluate_only:
             raise InputError(f"{name} only evaluates, so it has no model to share. Leave --share-model out.")
+        if settings.privacy and len(models) > 1:
+            raise InputError(
+                "The first model to travel would take the whole privacy budget. Choose it with --method."
+            )
         require_ledgers(state, settings)
     comparer = _Comparer(state, settings, choose_device(settings.device), progress)
     results, kept, sections = {}, {}, []
@@ -105,30 +111,31 @@ class _Comparer:
         self._state, self._settings, self._device, self._progress = state, settings, device, progress
         self.problems: list[str] = []
 
-    def compare(
-        self, federated: Model, share_model: bool | None, wait_s: float
-    ) -> tuple[SiteResults, Section]:
+    def compare(self, federated: Model, share_model: bool, wait_s: float) -> tuple[SiteResults, Section]:
         state, settings, device = self._state, self._settings, self._device
         data = state.data(settings, federated.method.degradation, device, self._progress)
+        travel = Travel(state.endpoint(settings), state.folder.name, federated)
+        trainer, own = OwnModel(state.folder, federated, data, travel, device, self._progress), None
+        if share_model:
+            try:
+                travel.offer(partial(trainer.for_travel, settings))
+            except FedctError as error:
+                self.problems.append(str(error))
+        with suppress(*_FAULTS):
+            travel.decline()
         if not data.held_out:
             raise InputError(
                 f"{state.folder.name} has no held-out patient to compare on. Add patients to its data."
             )
-        own = own_model.alone(state, federated, data, device, self._progress) if data.training else None
-        travel = Travel(state.endpoint(settings), state.folder.name, federated)
-        with self._allowing_faults(asked=share_model is not None):
-            if share_model:
-                travel.offers()  # no privacy is spent unless the coordinator is there to take the model
-                travel.offer(*own_model.for_travel(state, settings, federated, data, device, self._progress))
-            else:
-                travel.decline(withdraw=share_model is False)
+        with _allowing_faults("The site cannot train alone without the model that the study began with"):
+            own = trainer.alone() if data.training else None
 
         held_out, applied = self._models(federated, own, data.held_out)
         scoring = tracked(applied.items(), "Scoring models", len(applied), self._progress)
         scores = {role: patient_scores(held_out, *how) for role, how in scoring}
         baselines = {over: scores[over] for over in BASELINES if over in scores}
         visitors = {}
-        with self._allowing_faults(asked=False):
+        with _allowing_faults("No other site's model can be scored"):
             for site, method in travel.visitors(wait_s):
                 try:
                     theirs = patient_scores(held_out, Restorer(method, device))
@@ -139,7 +146,7 @@ class _Comparer:
         compared = {role: _compared(one, baselines) for role, one in scores.items()}
         patients = len(scores["input"])
         results = SiteResults(
-            state.folder.name, own is not None, patients, DEFAULT_WINDOW_HU, compared, visitors
+            state.folder.name, bool(data.training), patients, DEFAULT_WINDOW_HU, compared, visitors
         )
         return results, _pictures(held_out, applied)
 
@@ -153,7 +160,7 @@ class _Comparer:
         applied: dict[Role, _Applied] = {"input": (None, {})}
         applied |= {role: (Restorer(one.method, self._device), {}) for role, one in models.items() if one}
         if calibrations_of(personal or federated, folder):
-            series = calibrated_series(folder, personal or federated, held_out)
+            series = calibrated_series(folder, personal or federated, held_out, any_protocol=False)
             if not series.held_out:
                 log.warning("The calibration was fitted on the held-out patients, so it is left out.")
             elif any(series.blends.values()):
@@ -162,18 +169,18 @@ class _Comparer:
                     applied["personalised" if personal else "federated"][0],
                     series.blends,
                 )
+            else:
+                log.warning("No calibration is for a held-out series' protocol, so none is scored.")
         return held_out, applied
 
-    @contextmanager
-    def _allowing_faults(self, *, asked: bool) -> Iterator[None]:
-        """The site's own comparison needs no coordinator."""
-        try:
-            yield
-        except (UnreachableError, RefusedError, BudgetSpentError) as error:
-            if asked:
-                self.problems.append(str(error))
-            else:
-                log.warning("No models pass between the sites: %s", error)
+
+@contextmanager
+def _allowing_faults(consequence: str) -> Iterator[None]:
+    """The rest of a site's comparison needs no coordinator."""
+    try:
+        yield
+    except _FAULTS as error:
+        log.warning("%s: %s", consequence, error)
 
 
 def _compared(scores: Mapping[str, Scores], baselines: Mapping[Baseline, Mapping[str, Scores]]) -> Compared:

@@ -50,30 +50,32 @@ def read_study(client: "MlflowClient", experiment_id: str, study: str | None) ->
     )
     children = sorted((run for run in found if "fedct.site" in run.data.tags), key=_site)
     methods = [key.removesuffix(".preset") for key in sorted(parent.data.params) if key.endswith(".preset")]
-    results = {method: [_results(run, method) for run in children] for method in methods}
-    return TrackedStudy(parent.info.run_id, parent.info.run_name, parent.info.status == "FINISHED", results)
+    finished = parent.info.status == "FINISHED"
+    # A site that left early has scores of a model that is not the final one.
+    final_steps = {method: int(parent.data.params[f"{method}.rounds"]) * finished for method in methods}
+    results = {
+        method: [_results(run, method, step) for run in children] for method, step in final_steps.items()
+    }
+    return TrackedStudy(parent.info.run_id, parent.info.run_name, finished, results)
 
 
 def _site(run: "Run") -> str:
     return run.data.tags["fedct.site"]
 
 
-def _results(run: "Run", method: str) -> SiteResults:
+def _results(run: "Run", method: str, least_step: int) -> SiteResults:
     """Scores are set side by side only if one message brought them, since only then are the patients the same."""
     messages: dict[int, dict[str, float]] = defaultdict(dict)
     for metric in run.data.to_proto().metrics:  # the latest of each name, with its time
-        if metric.key.startswith(f"{method}/"):
+        if metric.key.startswith(f"{method}/") and metric.step >= least_step:
             messages[metric.timestamp][metric.key.removeprefix(f"{method}/")] = metric.value
 
     def latest(count: str) -> Mapping[str, float]:
         return next((values for values in messages.values() if count in values), {})
 
     site = SiteResults(_site(run), trained=f"{method}/role" not in run.data.tags)
-    report = latest("report_patients")
     if values := {key.removeprefix("compare/"): value for key, value in latest("compare/patients").items()}:
         scores = {role: _compared(values, f"{role}/") for role in ROLES if f"{role}/psnr" in values}
-        if "calibrated" not in scores and report.get("report_input_psnr") == scores["input"].psnr:
-            scores["calibrated"] = _compared(report, "calibrated_")  # it came later, for the same patients
         names = sorted({key.split("/")[1] for key in values if key.startswith("model_of/")})
         visitors = {name: _compared(values, f"model_of/{name}/") for name in names}
         window_hu = (values["window_low_hu"], values["window_high_hu"])

@@ -41,7 +41,7 @@ def sites_table(sites: Sequence[SiteResults]) -> Table:
     for one in sites:
         psnrs = [f"{one.scores[role].psnr:.2f}" if role in one.scores else _ABSENT for role in roles]
         gains = [_cell(one.gain_db(one.in_use, over)) for over in BASELINES[:2]]
-        rows.append([label(one), str(one.patients or "withheld"), *psnrs, *gains])
+        rows.append([label(one), str(one.patients or _ABSENT), *psnrs, *gains])
     return Table(rows)
 
 
@@ -78,8 +78,8 @@ def advice(sites: Sequence[SiteResults]) -> Iterator[str]:
     """How to fill what is missing."""
     if withheld := [one.site for one in sites if not one.scores]:
         yield (
-            f"No scores from {', '.join(withheld)}: a site withholds them under privacy, or with fewer held-out "
-            "patients than its min_patients. It still gets its own report from 'fedct client compare'."
+            f"No scores from {', '.join(withheld)}: a site has not fetched the model, is private, or has fewer "
+            "held-out patients than its min_patients. 'fedct client compare' still gives it its own report."
         )
     if lacking := [one.site for one in sites if one.trained and one.scores and "alone" not in one.scores]:
         yield f"To fill 'alone', run 'fedct client compare' at {', '.join(lacking)}."

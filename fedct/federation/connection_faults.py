@@ -20,9 +20,9 @@ _REFUSALS = {
     "expired_invitation": "says that this invitation has expired. Ask for a new one",
     "unknown_site": "does not accept this site's key: it was revoked or replaced. Ask for a new invitation",
     "unknown_model": "runs a study that did not produce this model. Run 'fedct client join' to get its model",
-    "unknown_offer": "no longer has that site's model",
+    "unknown_offer": "no longer has that model",
     "not_a_trainer": "takes a site's own model only if that site trained in the study",
-    "not_private": "runs a study that takes only models trained with differential privacy",
+    "not_private": "runs a study that takes only models within its max_epsilon",
     "newer_version": "runs an older version of fedct than this site. Install the same version on both",
     "older_version": "runs a newer version of fedct than this site. Install the same version on both",
 }

@@ -61,7 +61,7 @@ class Coordinator:
         self._activity: Activity | None = None
         self._held_stages: dict[Session, int] = {}  # the last stage that each connection trained
         self.deliveries = Deliveries(folder, study, link, history)
-        self.own_models = OwnModels(folder, self._roster, history, private=bool(settings.max_epsilon))
+        self.own_models = OwnModels(server, folder, study.plan, history, settings.max_epsilon)
 
     def train(self) -> None:
         """Run the rounds that remain, saving each method's model as it finishes."""

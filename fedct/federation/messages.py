@@ -26,6 +26,7 @@ TIME_HEADER = "fedct-time"  # the coordinator's clock, in seconds since 1970
 
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Figure = Annotated[float, Field(ge=-1e9, le=1e9)]
+_Demand = Annotated[float, Field(ge=1e-3, le=1e4)]
 Hex = Annotated[str, Field(pattern=r"^[0-9a-f]{1,64}$")]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,63}$")]
 
@@ -137,15 +138,16 @@ class Comparison(Record):
 class Offer(Record):
     """A site's own model, for the other sites to score. Without weights after it, the site has none to offer."""
 
-    model_id: Hex  # of the study's final model
+    model_id: Hex | None  # of the study's final model; None withdraws all that the site has offered
     privacy: Privacy | None = None
 
 
 class Enquiry(Record):
-    """Asks for the `Offers` or, naming a site, for the weights that it has offered."""
+    """Asks for the `Offers` or for weights: those that a site has offered, or those that the study began with."""
 
     model_id: Hex
     site: Name | None = None
+    initial: bool = False
 
 
 # From the coordinator to a site
@@ -153,7 +155,9 @@ class Enquiry(Record):
 
 class Offers(Record):
     models: dict[Name, Hex]  # the id of each site's own model
-    awaited: tuple[Name, ...]  # the sites that trained, and have yet to say whether they offer theirs
+    trainers: tuple[Name, ...]  # who may offer one
+    awaited: tuple[Name, ...]  # those of them who have yet to say whether they do
+    max_epsilon: _Demand | None
 
 
 class Welcome(Record):
@@ -163,7 +167,7 @@ class Welcome(Record):
     recipes: dict[str, dict[str, Any]]  # by method; first those that have yet to train, in their order
     study: Hex
     rounds: dict[str, tuple[Count, Count]]  # by method, its first and last
-    max_epsilon: Annotated[float, Field(ge=1e-3, le=1e4)] | None  # for this study, if it demands privacy
+    max_epsilon: _Demand | None  # for this study, if it demands privacy
 
 
 class Training(Fields):

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from fedct.federation.connection_faults import RefusedError, UnreachableError
+from fedct.federation.connection_faults import DistrustError, RefusedError, UnreachableError
 from fedct.federation.messages import Comparison, Report
 from fedct.federation.records import locked
 from fedct.federation.site_state import SiteSettings, SiteState
@@ -42,7 +42,7 @@ def _send(state: SiteState, settings: SiteSettings, path: Path) -> str:
         try:
             state.endpoint(settings).post(scores)
             status = "sent"
-        except UnreachableError as error:
+        except (UnreachableError, DistrustError) as error:
             log.warning("%s The next 'fedct client report', 'compare' or 'join' sends these scores.", error)
             return "kept"
         except RefusedError as error:

@@ -53,15 +53,16 @@ class Reception:
         if path == ENQUIRY_PATH:
             enquiry = _decoded(Enquiry, body)
             method = deliveries.method_of(enquiry.model_id)
-            return (
-                own_models.weights(method, enquiry.site)
-                if enquiry.site
-                else own_models.offers(method).encode()
-            )
+            if enquiry.site or enquiry.initial:
+                return own_models.weights(method, enquiry.site)
+            return own_models.offers(method).encode()
         if path == OFFER_PATH:
             record, _, weights = body.partition(b"\n")
             offer = _decoded(Offer, record)
-            own_models.take(deliveries.method_of(offer.model_id), site, offer, weights)
+            if offer.model_id:
+                own_models.take(deliveries.method_of(offer.model_id), site, offer, weights)
+            else:
+                own_models.withdraw(site)
         elif path == COMPARISON_PATH:
             deliveries.take_comparison(site, _decoded(Comparison, body))
         else:

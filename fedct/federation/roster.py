@@ -169,11 +169,12 @@ def invite_site(
 
 def revoke_site(site: str, *, home: Path | None = None) -> None:
     """Withdraw a site's key and invitation. A running server refuses its very next request."""
-    file = RosterFile(ServerFolder.under(home))
+    file = RosterFile(folder := ServerFolder.under(home))
     if site not in (sites := file.read().sites):
         raise InputError(f"The roster has no site {site!r}. It has: {', '.join(sites) or 'none'}.")
     with file.edit() as roster:
         roster.sites[site] = Member()
+    folder.delete_own_models(site)  # it could no longer withdraw them
 
 
 def _public(address: str) -> Address:

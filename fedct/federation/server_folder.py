@@ -70,6 +70,12 @@ class ServerFolder:
         numbered = [folder for folder in folders if folder.name.isdecimal()]
         return [StudyFolder(folder) for folder in sorted(numbered, key=lambda folder: int(folder.name))]
 
+    def delete_own_models(self, site: str) -> None:
+        """In every study."""
+        for study in self.studies():
+            for method in (study.path / "own-models").glob("*"):
+                study.own_model(method.name, site).unlink(missing_ok=True)
+
     def current_study(self) -> StudyFolder | None:
         return next(reversed(self.studies()), None)
 

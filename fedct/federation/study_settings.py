@@ -1,5 +1,6 @@
 """A study's settings, and how a start relates to the study that is already there."""
 
+import json
 import logging
 import secrets
 from collections.abc import Mapping
@@ -119,6 +120,8 @@ def choose_study(
     study = Study(id=secrets.token_hex(8), plan=settings.plan(source, initial), given=given)
     if not (current and stored):
         return folder.next_study(), study, settings
+    if _request(given, study.plan) == _request(stored.given, stored.plan):
+        study = study.model_copy(update={"plan": stored.plan})  # even if a later release has other presets
     before, after = stored.plan.flat(), study.plan.flat()
     changed = next((key for key in before | after if before.get(key) != after.get(key)), None)
     if new:
@@ -136,6 +139,13 @@ def choose_study(
         f"{after.get(changed)}. Run 'fedct server start' alone to go on with it, or add --new to begin "
         "another study. Its files are kept either way."
     )
+
+
+def _request(given: Mapping[str, Any], plan: Plan) -> str:
+    """What the user asked for, without what the presets filled in."""
+    asked = {key: given.get(key) for key in sorted(_PLAN_KEYS - {"strategy"})}
+    initial = [method.initial_model for method in plan.methods.values()]
+    return json.dumps([asked, plan.strategy, initial], sort_keys=True, default=str)
 
 
 def _spelt_out(values: Mapping[str, Any], base: Path) -> dict[str, Any]:

@@ -57,6 +57,10 @@ def calibrate(
     if len(models) > 1 and (output is not None or slices.low.protocol.cone_beam):
         kind = "cone_beam" if slices.low.protocol.cone_beam else "low_dose"
         models = [one for one in models if one.method.degradation == kind][:1]
+        if not models:
+            raise InputError(
+                f"None of the site's models is made for {kind.replace('_', '-')} CT. Choose one with --method."
+            )
         log.info("Fitting %s alone, which is made for this kind of slice.", models[0].method.name)
     if objective and all(one.method.degradation == "cone_beam" for one in models):
         raise InputError(f"{models[0].method.name} is aligned by its error in HU. Leave --objective out.")

@@ -182,7 +182,7 @@ def _scores(known: _Provenance, evidence: Evidence) -> Iterator[str]:
         return
     yield (
         "Means over held-out patients (n), at the model's default steps. "
-        '"Calibrated" is with the site\'s own calibration.\n'
+        '"Calibrated" is with the site\'s own calibration and any personalisation, which this model lacks.\n'
     )
     yield "| Site | n | Window, HU | Image | PSNR, dB | SSIM | RMSE, HU |"
     yield "|---|---|---|---|---|---|---|"

@@ -85,19 +85,21 @@ def score_calibrated(
     )
 
 
-def calibrated_series(site: SiteFolder, model: Model, held_out: Sequence[HeldOut]) -> CalibratedSeries:
-    """Each series takes its protocol's calibration, or else the newest; never one fitted on that patient."""
+def calibrated_series(
+    site: SiteFolder, model: Model, held_out: Sequence[HeldOut], *, any_protocol: bool = True
+) -> CalibratedSeries:
+    """Each takes its protocol's calibration, or with `any_protocol` the newest; never one fitted on its patient."""
     # An alignment to one patient is never applied to another, and its own patient cannot be scored with it.
     calibrations = [entry for entry in calibrations_of(model, site) if not entry[1].is_personal]
     blends, scored, matched = {}, [], True
     for one in held_out:
         match = matching_calibration(calibrations, one.protocol, one.patient)
         alike = (entry for entry in calibrations if entry[1].protocol.cone_beam == one.protocol.cone_beam)
-        entry = match or next(alike, None)
+        entry = match or (next(alike, None) if any_protocol else None)
         if entry is None or one.patient not in entry[1].patients:
             scored.append(one)
             blends[one.protocol], matched = entry[1].blend if entry else None, matched and match is not None
-    if not matched:
+    if any_protocol and not matched:
         log.warning(
             "Some held-out series have no %s calibration for their protocol. They are scored with the newest for "
             "their kind of scan, or with none.",

@@ -1,9 +1,12 @@
 import csv
 import io
+from types import SimpleNamespace
 
 import pytest
+from mlflow.entities import Metric, Param, Run, RunData, RunInfo, RunTag
 
 from fedct.comparison import report, tables
+from fedct.comparison.from_mlflow import read_study
 from fedct.comparison.results import SiteResults, worst_site
 from fedct.federation.messages import Compared
 from fedct.reports.page import html_page
@@ -49,3 +52,22 @@ def test_a_sites_name_stays_text(name):
     expected = f"'{name}" if name.startswith("=") else name
     assert rows[1][1] == rows[-1][7] == expected and {len(row) for row in rows} == {len(rows[0])}
     assert tables.matrix_table(sites).rows[1] == [name, "-1.00", "-3.00"]
+
+
+def test_a_finished_study_shows_no_score_of_an_earlier_model():
+    def run(tags, params=(), metrics=()):
+        info = RunInfo("1", "0", "", "FINISHED", 0, 0, "active", run_name="study 001")
+        return Run(
+            info,
+            RunData(list(metrics), [Param(*one) for one in params], [RunTag(*one) for one in tags.items()]),
+        )
+
+    def scored_at(step):
+        names = ["patients", *(a + b for a in ("", "input_") for b in ("psnr", "ssim", "rmse"))]
+        tags = {"fedct.site": f"at-{step}", "window_hu": "-1000 to 1000"}
+        return run(tags, metrics=[Metric(f"corediff/{name}", 3, 0, step) for name in names])
+
+    parent = run({"fedct.study": "a"}, [("corediff.preset", "tiny"), ("corediff.rounds", "2")])
+    answers = iter([[parent], [scored_at(1), scored_at(2)]])
+    study = read_study(SimpleNamespace(search_runs=lambda *_, **__: next(answers)), "0", None)
+    assert [bool(one.scores) for one in study.methods["corediff"]] == [False, True]

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from fedct.cli.main import main
 from fedct.comparison.at_site import compare_site
 from fedct.comparison.of_study import compare
-from fedct.comparison.travel import Travel
+from fedct.comparison.travel import Travel, withdraw_models
 from fedct.core.hardware import CPU
 from fedct.dicom.read_series import find_series
 from fedct.errors import InputError
@@ -140,6 +140,14 @@ def test_without_consent_no_model_leaves(study):
     assert travel("guest").offers().awaited == ("east", "vault")
 
 
+def test_alone_a_site_begins_where_the_study_began(study):
+    (base,) = study.server.home.rglob("corediff-base.safetensors")
+    (path,) = (state("west").folder.path / "models/alone").iterdir()
+    first, alone = (flatten(load_model(one).method.learned_state()) for one in (base, path))
+    assert torch.equal(flatten(travel("west").initial_model().learned_state()), first)
+    assert torch.cosine_similarity(first, alone, 0) > 0.9 and not torch.equal(first, alone)
+
+
 def test_a_private_sites_model_is_paid_for_once_and_its_scores_stay(study):
     ledger = Ledgers(state("vault").folder)
     before = ledger.read("default")
@@ -235,15 +243,17 @@ def test_the_coordinator_refuses_what_is_no_model_of_this_study(study):
     with pytest.raises(UnreachableError):
         endpoint.post(offer, weights.repeat(3))
     with pytest.raises(RefusedError, match="only if that site trained"):
-        travel("guest").offer(federated, None)
+        travel("guest").offer(pytest.fail)  # before any privacy could be spent
     assert travel("guest").offers() == before
 
 
 def test_a_withdrawn_or_revoked_model_is_handed_out_no_more(study):
-    compare_site("west", share_model=False)
+    withdraw_models("west")
     revoke_site("vault", home=study.server.home)
     assert list(travel("guest").offers().models) == ["east"]
-    assert not list(study.server.home.rglob("west.safetensors"))
+    assert [path.name for path in study.server.home.glob("**/own-models/*/*.safetensors")] == [
+        "east.safetensors"
+    ]
     site = state("guest")
     with pytest.raises(RefusedError, match="no longer has"):
         site.endpoint(site.settings()[0]).post(Enquiry(model_id=site.study_models()[0].id, site="vault"))
@@ -254,7 +264,7 @@ def test_a_withdrawn_or_revoked_model_is_handed_out_no_more(study):
 def test_without_the_coordinator_a_site_still_gets_its_answer(study):
     study.process.kill(), study.process.wait()
     assert remove_personal("east") == ["corediff"]
-    result = compare_site("east", share_model=False)
+    result = compare_site("east", share_model=True)
     assert list(result.methods["corediff"].scores) == ["input", "alone", "federated"]
     assert result.status == {"corediff": "kept"} and "Cannot reach" in result.problems[0]
     assert site_status("east")["kept_reports"] == ["corediff-comparison"]

@@ -124,6 +124,16 @@ def test_init_names_the_method_and_fixes_its_settings(server, trained_model):
             choose_study(server, None, {"init": trained_model} | options, new=False)
 
 
+def test_the_same_settings_resume_a_study_whose_presets_have_since_changed(server, begun):
+    values = json.loads(begun.definition.read_text())
+    recipe = values["plan"]["methods"]["corediff"]["recipe"]
+    del recipe["training"]["own_noise_weight"]
+    recipe["model"]["sampling_steps"] = 7
+    begun.definition.write_text(json.dumps(values))
+    folder, study, _ = choose_study(server, None, values["given"], new=False)
+    assert folder == begun and study.plan.flat()["corediff.model.sampling_steps"] == 7
+
+
 def test_a_begun_study_keeps_its_plan(server, begun):
     assert choose_study(server, None, {"min_sites": 3, "rounds": 1}, new=False)[0] == begun
     with pytest.raises(InputError, match=r"corediff.rounds = 1, but these settings give 2.*--new"):
