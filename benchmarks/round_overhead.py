@@ -1,7 +1,8 @@
 """Seconds per round beyond training, and the server's memory: python benchmarks/round_overhead.py
 
 fedct runs its real commands, with TLS, checks, checkpoints and MLflow; only the training steps are replaced by noise.
-Stock Flower runs FedAvg on as many weights, in memory and without TLS, with a ClientApp that imports torch.
+Stock Flower runs FedAvg on as many weights, in memory and without TLS, with a ClientApp that imports torch:
+`speed.py rounds` sets the two side by side, and this command times fedct alone, at any size.
 Each figure is the time from one round's end to the next one's, so start-up and the first round are left out.
 With --threads the sites are threads that only speak the protocol, for sizes that one machine cannot hold otherwise.
 """
@@ -201,10 +202,12 @@ def run_fedct(processes, sites, rounds, model, tensors, threads):
         joined = [processes.start(*join, "--site", name, "--invite", folder / name) for name in names]
         processes.require(not any(process.wait(TIMEOUT_S) for process in joined))
     status = Path(f"/proc/{server.pid}/status").read_text()
-    print(f"  the server's peak memory: {int(status.split('VmHWM:')[1].split()[0]) * 1024 / 1e6:.0f} MB")
-    print(f"  the server's CPU time: {(cpu_s[-1] - cpu_s[0]) / (rounds - 1) / sites:.3f} s a round and site")
     events = Event.read_journal(ServerFolder.under(folder).current_study().history)
-    return [event.time_s for event in events if event.kind == "round" and len(event.sites) == sites]
+    return {
+        "ends_s": [event.time_s for event in events if event.kind == "round" and len(event.sites) == sites],
+        "server_peak_mb": int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6,
+        "server_cpu_s": (cpu_s[-1] - cpu_s[0]) / (rounds - 1) / sites,
+    }
 
 
 def run_stock(processes, sites, rounds, values):
@@ -228,18 +231,26 @@ def run_stock(processes, sites, rounds, values):
     for _ in range(sites):
         processes.start("flower-supernode", *local, free_port(), "--superlink", f"127.0.0.1:{port}")
     processes.start("flwr", "run", app, "here", "--stream").wait(TIMEOUT_S)
-    return list(map(float, ends.read_text().split()))
+    return {"ends_s": list(map(float, ends.read_text().split()))}
 
 
-def measure(name, run, sites, rounds, *details):
+def measure(run, sites, rounds, *details):
+    switch_off_telemetry()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the study ends too
     with tempfile.TemporaryDirectory() as folder, Processes(Path(folder)) as processes:
-        ends_s = run(processes, sites, rounds + 1, *details)
-        processes.require(len(ends_s) == rounds + 1)
-    rounds_s = [end_s - start_s for start_s, end_s in itertools.pairwise(ends_s)]
-    median_s = statistics.median(rounds_s)
-    spread = f"{min(rounds_s):.2f} to {max(rounds_s):.2f} s in {rounds} rounds"
-    print(f"  {name}: median {median_s:.2f} s ({median_s / sites:.3f} s a site), {spread}", flush=True)
-    return median_s
+        found = run(processes, sites, rounds + 1, *details)
+        processes.require(len(found["ends_s"]) == rounds + 1)
+    rounds_s = [end_s - start_s for start_s, end_s in itertools.pairwise(found["ends_s"])]
+    return found | {"seconds": statistics.median(rounds_s), "rounds_s": rounds_s}
+
+
+def time_fedct(sites, rounds, megabytes, threads=False):
+    return measure(run_fedct, sites, rounds, *large_model(megabytes), threads)
+
+
+def time_stock(sites, rounds, megabytes):
+    _, tensors = large_model(megabytes)
+    return measure(run_stock, sites, rounds, sum(map(torch.numel, tensors.values())))
 
 
 if __name__ == "__main__":
@@ -248,15 +259,12 @@ if __name__ == "__main__":
     parser.add_argument("--sites", type=int, nargs="+", default=[3])
     parser.add_argument("--megabytes", type=float, default=20, help="the model's size")
     parser.add_argument("--threads", action="store_true")
-    parser.add_argument("--skip-stock", action="store_true", help="time fedct alone")
     arguments = parser.parse_args()
-    switch_off_telemetry()
-    model, tensors = large_model(arguments.megabytes)
-    values = sum(map(torch.numel, tensors.values()))
     for sites in arguments.sites:
-        print(f"A model of {4 * values / 1e6:.1f} MB, {sites} sites, {os.cpu_count()} cores")
-        ours_s = measure("fedct", run_fedct, sites, arguments.rounds, model, tensors, arguments.threads)
-        if not arguments.skip_stock:
-            print(
-                f"  ratio: {measure('stock Flower', run_stock, sites, arguments.rounds, values) / ours_s:.1f}x"
-            )
+        found = time_fedct(sites, arguments.rounds, arguments.megabytes, arguments.threads)
+        print(
+            f"{sites} sites, {os.cpu_count()} cores: median {found['seconds']:.2f} s a round, from "
+            f"{min(found['rounds_s']):.2f} to {max(found['rounds_s']):.2f}. The server peaks at "
+            f"{found['server_peak_mb']:.0f} MB, and takes {found['server_cpu_s']:.3f} CPU s a round and site.",
+            flush=True,
+        )
