@@ -18,7 +18,7 @@ def load_vgg(source: str, names: Iterable[str] = TENSOR_NAMES) -> dict[str, Tens
     """`source` is a safetensors file, a folder that holds model.safetensors, or a hub id."""
     path = Path(source) / _FILE_NAME if Path(source).is_dir() else Path(source)
     if not Path(source).exists():
-        path = _download(source)
+        path = Path((downloaded_vgg() if source == DEFAULT_VGG else None) or _download(source))
     try:
         with safetensors.safe_open(path, "pt") as file:
             return {name: file.get_tensor(name) for name in names}
