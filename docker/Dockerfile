@@ -18,7 +18,7 @@ COPY fedct /source/fedct
 RUN pip install --constraint /source/requirements.lock "/source[postgres]" \
     && rm -r /source \
     && useradd --uid 10001 --home-dir /state --no-create-home fedct \
-    && install -d -o fedct -g fedct -m 700 /state
+    && install -d -o fedct -g fedct -m 700 /state /state/server /state/server/artifacts
 
 # /state and /tmp are all that it writes to, so the rest can be read-only.
 USER 10001

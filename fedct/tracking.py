@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 EXPERIMENT = "fedct"
+COMPARISON = "comparison"  # its folder among a study's files
 HEADLINE = ("patients", "input dB", "model dB", "calibrated dB")
 TRAINING_VIEW = "workflowType=machine_learning"  # without it, a link opens MLflow's menus for language models
 
@@ -143,6 +144,8 @@ class Tracker:
         for method, runs in charted.items():
             chart = _chart_page(self._experiment_id, runs, [f"{method}/psnr", f"{method}/input_psnr"])
             caption += f" [Chart of {method} by round]({chart})."
+        report = run_page(self._experiment_id, f"{self._runs[None]}/artifacts/{COMPARISON}/report.html")
+        caption += f" After `fedct compare`: [was joining worth it?]({report})"
         return "\n".join([caption, "", *table])
 
     def _connect(self) -> "MlflowClient":

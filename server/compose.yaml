@@ -29,6 +29,7 @@ services:
     ports: ["8470:8470"]  # the port of the address in study.yaml
     volumes:
       - state:/state
+      - artifacts:/state/server/artifacts
       - ./study.yaml:/config/study.yaml:ro
     depends_on:
       mlflow: {condition: service_healthy}  # it creates the tables
@@ -37,6 +38,7 @@ services:
     <<: *fedct
     command: [ui, --no-browser, --host, 0.0.0.0, --port, "5000", --store, *store]
     ports: ["127.0.0.1:5000:5000"]  # the page has no login, so it is for this machine alone
+    volumes: ["artifacts:/state/server/artifacts:ro"]  # models and reports, but no key
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:5000/health')"]
       interval: 10s
@@ -66,4 +68,5 @@ networks:
 
 volumes:
   state:
+  artifacts:
   database:

@@ -21,14 +21,15 @@ if TYPE_CHECKING:
 @json_option
 def command(output: Path | None, study: str | None, store: str | None, as_json: bool) -> None:
     """Compare the models at every site, from MLflow, and log a report there."""
-    from fedct.comparison.of_study import ARTIFACTS, UNFINISHED, compare
+    from fedct.comparison.of_study import UNFINISHED, compare
+    from fedct.tracking import COMPARISON
 
     result = compare(output, study=study, store=store)
     lines = ([] if result.study.finished else [UNFINISHED]) + described(result.study.methods)
     if output:
         lines.append(f"Report: {output / 'report.html'}")
     if result.logged:
-        lines.append(f"In 'fedct ui': {result.study.name}, Artifacts, {ARTIFACTS}/report.html")
+        lines.append(f"In 'fedct ui': {result.study.name}, Artifacts, {COMPARISON}/report.html")
     show(result.as_json() | {"logged": result.logged}, "\n".join(map(printable, lines)), as_json)
 
 

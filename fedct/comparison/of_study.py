@@ -11,16 +11,16 @@ from fedct.comparison import report, tables
 from fedct.comparison.from_mlflow import TrackedStudy, read_study
 from fedct.comparison.results import BASELINES, worst_site
 from fedct.errors import FedctError, InputError
+from fedct.federation.run_files import store_files
 from fedct.federation.server_folder import ServerFolder
 from fedct.federation.study import Study
 from fedct.reports.page import Marked, Section, html_page
 from fedct.reports.spreadsheet import csv_file
 from fedct.storage.atomic_write import new_folder, require_unused, write_file
-from fedct.tracking import open_store
+from fedct.tracking import COMPARISON, open_store
 
 log = logging.getLogger(__name__)
 
-ARTIFACTS = "comparison"
 UNFINISHED = "The study has not finished. These are the scores of its latest round."
 
 
@@ -43,9 +43,10 @@ def compare(
     """Read a study from MLflow, and add the report, tables and charts to its run. `output` gets a copy of them."""
     if output is not None:
         require_unused(Path(output), folder=True)
-    location = store or _own_store(ServerFolder.under(home))
+    server = ServerFolder.under(home)
+    location = store or _own_store(server)
     try:
-        client, experiment_id = open_store(location)
+        client, experiment_id = open_store(location, server.artifacts)
         tracked = read_study(client, experiment_id, study)
     except InputError:
         raise
@@ -59,7 +60,7 @@ def compare(
             _write(files, draft)
     try:
         with TemporaryDirectory() as folder:
-            client.log_artifacts(tracked.run_id, str(_write(files, Path(folder))), ARTIFACTS)
+            store_files(client, server.artifacts, tracked.run_id, COMPARISON, _write(files, Path(folder)))
     except Exception as error:
         log.warning(
             "MLflow did not take the report (%s). Write it to a folder with -o.", type(error).__name__
@@ -92,10 +93,10 @@ def _files(study: TrackedStudy) -> dict[str, bytes]:
     }
 
 
-def _write(files: dict[str, bytes], folder: Path) -> Path:
+def _write(files: dict[str, bytes], folder: Path) -> list[Path]:
     for name, content in files.items():
         write_file(folder / name, content)
-    return folder
+    return [folder / name for name in files]
 
 
 def _as_json(study: TrackedStudy) -> dict[str, Any]:

@@ -77,4 +77,4 @@ def _matrix(axes: Axes, sites: Sequence[SiteResults]) -> None:
     axes.set_xticks(range(len(sites)), [one.site for one in sites], rotation=90 * crowded)
     axes.set_yticks(range(len(names)), names)
     axes.set(xlabel="scored at", ylabel="trained alone at")
-    axes.set_title("Own model minus the federated one, dB (blue: federated wins)", loc="left", weight="bold")
+    axes.set_title("Own model minus the federated one, in dB", loc="left", weight="bold")

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from fedct.comparison.results import BASELINES, ROLES, SiteResults, comparable, owners, worst_site
 from fedct.federation.messages import Baseline
 from fedct.metrics.intervals import Estimate
-from fedct.reports.page import Marked, Table
+from fedct.reports.page import Marked, Table, Verdict
 
 _ABSENT = "-"
+_WORDS: dict[Verdict | None, str] = {"good": "better", "bad": "worse", None: "undecided"}
 _WORST_AGAINST: dict[Baseline, str] = {"alone": "its own model", "input": "its input"}
 
 
@@ -15,23 +16,26 @@ def findings(sites: Sequence[SiteResults]) -> list[Marked]:
     """The answer, before the figures."""
     lines = []
     gains = [gain for one in sites if (gain := one.gain_db(one.in_use, "alone"))]
-    if gains:
-        ahead, verdicts = sum(gain.mean > 0 for gain in gains), [_judged(gain).verdict for gain in gains]
-        lines.append(
-            Marked(
-                f"Joining beat training alone at {ahead} of {len(gains)} site(s). By the 95% intervals it is "
-                f"better at {verdicts.count('good')}, worse at {verdicts.count('bad')} and undecided at "
-                f"{verdicts.count(None)}.",
-                "bad" if "bad" in verdicts else "good" if "good" in verdicts else None,
-            )
+    verdicts = [_judged(gain).verdict for gain in gains]
+    if len(gains) == 1:
+        text = f"Against training alone, joining gave {gains[0]:+.2f} dB (n = {gains[0].n}): {_WORDS[verdicts[0]]}."
+    else:
+        counts = (
+            f"{word} at {verdicts.count(verdict)}" for verdict, word in _WORDS.items() if verdict in verdicts
         )
+        text = f"Against training alone at {len(gains)} sites, joining is {', '.join(counts)}."
+    if gains:
+        lines.append(Marked(text, "bad" if "bad" in verdicts else "good" if "good" in verdicts else None))
+    if away := [
+        gain for one in sites for model in one.visitors.values() if (gain := one.gain_db(model, "federated"))
+    ]:
+        won = sum(gain.mean < 0 for gain in away)
+        text = f"Away from home, the federated model beat a site's own in {won} of {len(away)} case(s)."
+        lines.append(Marked(text, "good" if won == len(away) else None))
     for over, words in _WORST_AGAINST.items():
         if len(sites) > 1 and (worst := worst_site(sites, over)):
             site, gain = worst
-            verdict = _judged(gain).verdict if gain.mean < 0 else None
-            lines.append(
-                Marked(f"Worst site against {words}: {site}, {gain:+.2f} dB (n = {gain.n}).", verdict)
-            )
+            lines.append(Marked(f"Worst site against {words}: {site}, {gain:+.2f} dB (n = {gain.n}).", None))
     return lines
 
 
@@ -83,6 +87,11 @@ def advice(sites: Sequence[SiteResults]) -> Iterator[str]:
         )
     if lacking := [one.site for one in sites if one.trained and one.scores and "alone" not in one.scores]:
         yield f"To fill 'alone', run 'fedct client compare' at {', '.join(lacking)}."
+    behind = (
+        one for one in sites if (gain := one.gain_db(one.in_use, "alone")) and _judged(gain).verdict == "bad"
+    )
+    if names := [one.site for one in behind if "personalised" not in one.scores]:
+        yield f"'fedct client personalise' may close the gap at {', '.join(names)}."
     if len(sites) > 1 and not any(one.visitors for one in sites):
         yield "For the matrix of own models, sites run 'fedct client compare --share-model --wait MINUTES'."
 

@@ -1,20 +1,17 @@
 """A study's final models in MLflow's registry: one version each, with its file and its card."""
 
 import logging
-from collections.abc import Collection, Container
-from functools import partial
+from collections.abc import Container
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
 
 from fedct.errors import FedctError
 from fedct.federation.evidence import study_evidence
+from fedct.federation.run_files import store_files
 from fedct.federation.server_folder import StudyFolder
 from fedct.federation.study import Study
-from fedct.storage.atomic_write import remove_drafts, write_file
-from fedct.storage.home import private_folder
-from fedct.tracking import EXPERIMENT, is_server
+from fedct.tracking import EXPERIMENT
 from fedct.workflows.model_card import ModelFacts, model_card
 
 if TYPE_CHECKING:
@@ -64,8 +61,7 @@ class ModelRegistry:
         paths = [] if version else [self._folder.model(facts.method)]
         with TemporaryDirectory() as drafts:
             (card_path := Path(drafts, CARD_FILE)).write_bytes(card.encode())
-            store = partial(_upload, client) if is_server(client.tracking_uri) else self._keep
-            source = store(run_id, facts.method, [*paths, card_path])
+            source = store_files(client, self._artifacts, run_id, facts.method, [*paths, card_path])
         if version:
             client.update_model_version(name, version.version, _description(card))
             return
@@ -73,35 +69,6 @@ class ModelRegistry:
             client.create_registered_model(name, description=f"Each study's final {facts.method}.")
         version = client.create_model_version(name, source, run_id, tags, description=_description(card))
         log.info("The final %s is version %s of %s in MLflow.", facts.method, version.version, name)
-
-    def _keep(self, run_id: str, method: str, paths: Collection[Path]) -> str:
-        """In the coordinator's own folder, whatever other place the database may name."""
-        folder = private_folder(private_folder(self._artifacts) / run_id / "artifacts" / method)
-        remove_drafts(folder)
-        for path in paths:
-            write_file(folder / path.name, path.read_bytes(), replace=True)
-        return folder.as_uri()
-
-
-def _upload(client: "MlflowClient", run_id: str, method: str, paths: Collection[Path]) -> str:
-    from mlflow.store.artifact.mlflow_artifacts_repo import MlflowArtifactsRepository
-
-    root = client.get_run(run_id).info.artifact_uri
-    if urlsplit(root)[:2] != ("mlflow-artifacts", ""):
-        raise FedctError(
-            "the run's artifacts belong in another place than the server itself. Start MLflow with "
-            "--serve-artifacts and without --default-artifact-root, before the experiment is created"
-        )
-    repository = MlflowArtifactsRepository(source := f"{root}/{method}", client.tracking_uri)
-    # Otherwise the server could hand out another host's address for the upload.
-    repository._should_multipart_upload = lambda local_file: False  # type: ignore[method-assign]
-    for path in paths:
-        repository.log_artifact(str(path))
-    # MLflow takes a redirect that it did not follow for success.
-    sizes = {one.path: one.file_size for one in repository.list_artifacts()}
-    if any(sizes.get(path.name) != path.stat().st_size for path in paths):
-        raise FedctError("the server did not keep the files. Give a tracking_uri that does not redirect")
-    return source
 
 
 def _description(card: str) -> str:

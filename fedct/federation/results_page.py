@@ -34,7 +34,8 @@ def serve_results(
 
     `database` is the URI of a store to show in place of this machine's SQLite file.
     """
-    own = ServerFolder.under(home).tracking_store
+    server = ServerFolder.under(home)
+    own = server.tracking_store
     if database is None and not own.exists():
         raise InputError(
             f"There are no results yet: {own} does not exist. Run 'fedct server start' here first."
@@ -44,7 +45,7 @@ def serve_results(
             "The store must be a database's URI, such as postgresql+psycopg2://db.example.org/fedct."
         )
     try:
-        client, experiment_id = open_store(store := database or own)
+        client, experiment_id = open_store(store := database or own, server.artifacts)
     except Exception as error:  # its text may hold the URI's password
         raise FedctError(
             f"Cannot open MLflow's store ({type(error).__name__}). Check its URI, and that its database runs and "
@@ -59,7 +60,7 @@ def serve_results(
     # `mlflow server` hands these to a child process, which a kill would leave behind.
     os.environ.update(
         _MLFLOW_SERVER_FILE_STORE=store_uri(store),
-        _MLFLOW_SERVER_ARTIFACT_ROOT=own.with_name("artifacts").as_uri(),
+        _MLFLOW_SERVER_ARTIFACT_ROOT=server.artifacts.as_uri(),
         MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
         MLFLOW_ENABLE_AI_GATEWAY="false",
     )
@@ -90,6 +91,11 @@ def _guarded(app: WSGIApplication, first_page: Callable[[], str]) -> WSGIApplica
             request["REQUEST_METHOD"] == "POST" and request["PATH_INFO"].endswith(_QUERIES)
         ):
             return app(request, respond)
+        if request["PATH_INFO"].endswith(
+            "/presigned-download-url"
+        ):  # the page then fetches the file from here
+            respond("501 Not Implemented", [("content-type", "application/json")])
+            return [b'{"error_code": "NOT_IMPLEMENTED", "message": "fedct ui serves its own files."}']
         respond("403 Forbidden", [("content-type", "application/json")])
         return [b'{"error_code": "PERMISSION_DENIED", "message": "fedct ui is read-only."}']
 

@@ -60,12 +60,11 @@ def run_server(
         _prepare(server, folder, study, settings)
         name = f"study {folder.path.name}"
         store = settings.tracking_uri or server.tracking_store
-        artifacts = server.tracking_store.with_name("artifacts")
-        with closing(Tracker(store, study.id, name, study.plan.flat(), artifacts)) as tracker:
+        with closing(Tracker(store, study.id, name, study.plan.flat(), server.artifacts)) as tracker:
             link, authority = SuperLink(spool), Authority(server.path)
             coordinator = Coordinator(server, folder, study, settings, link, History(folder.history, tracker))
             tracker.follow_with(
-                ModelRegistry(folder, study, coordinator.deliveries.methods, artifacts).update
+                ModelRegistry(folder, study, coordinator.deliveries.methods, server.artifacts).update
             )
             reception = Reception(roster, coordinator, authority.certificate_pem)
             with Gateway(

@@ -64,6 +64,11 @@ class ServerFolder:
     def tracking_store(self) -> Path:
         return self.path / "mlflow.db"
 
+    @property
+    def artifacts(self) -> Path:
+        """The files of MLflow's runs, unless a tracking server keeps them."""
+        return self.path / "artifacts"
+
     def studies(self) -> list[StudyFolder]:
         """Studies are numbered, and only the last one runs."""
         folders = [path.parent for path in (self.path / "studies").glob("*/study.json")]

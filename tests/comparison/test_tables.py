@@ -33,7 +33,7 @@ def test_the_verdict_is_of_the_model_in_use_and_follows_its_interval():
     cells = [row[-1] for row in tables.sites_table(sites).rows[1:]]
     assert list(map(str, cells)) == ["+1.00 ± 0.30", "+0.20 ± 0.30", "-1.00 ± 0.30", "+1.00 ± 0.30", "-"]
     assert [cell.verdict for cell in cells[:4]] == ["good", None, "bad", "good"]
-    assert "better at 2, worse at 1 and undecided at 1" in str(tables.findings(sites)[0])
+    assert "better at 2, worse at 1, undecided at 1" in str(tables.findings(sites)[0])
     assert worst_site(sites, "alone")[0] == worst_site(sites, "input")[0] == "behind"
 
 

@@ -222,6 +222,8 @@ def test_the_ui_opens_on_the_study_and_is_read_only(study):
         found = page.post(f"{api}/search", json={"experiment_ids": [run.experiment_id]})
         assert len(found.json()["runs"]) == 4
         assert page.post(f"{api}/delete", json={"run_id": run.run_id}).status_code == 403
+        # Told "forbidden", the page would show no report, where it otherwise asks for the file itself.
+        assert page.post("/ajax-api/2.0/mlflow/artifacts/presigned-download-url").status_code == 501
         assert page.get("/ajax-api/3.0/mlflow/assistant/config").status_code == 404
     ui.send_signal(signal.SIGINT)
     study.server.finish(ui)
