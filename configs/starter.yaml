@@ -6,6 +6,7 @@ data:
   held_out_share: 0
 model:
   relative_loss_floor_hu: 1
+  keep_levels: true
 training:
   steps: 10000
   average_steps: 500

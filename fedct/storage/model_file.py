@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import safetensors
 import safetensors.torch
 
 from fedct.config import build_method
-from fedct.core.methods.method import Method
+from fedct.core.methods.method import ONLY_IF_SET, Method
 from fedct.errors import InputError
 from fedct.storage.atomic_write import write_file
 from fedct.storage.versions import require_readable
@@ -30,6 +30,9 @@ class Model:
 def model_bytes(method: Method, provenance: Mapping[str, Any]) -> bytes:
     tensors = {name: value.detach().cpu().contiguous() for name, value in method.learned_state().items()}
     settings = asdict(method.settings)
+    for one in fields(method.settings):
+        if one.metadata == ONLY_IF_SET and settings[one.name] == one.default:
+            del settings[one.name]
     header = {
         "version": FORMAT_VERSION,
         "id": _digest(method.name, settings, tensors),

@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from fedct.core.protocol import Degradation
 from fedct.core.slices import SlicePairs
 
+ONLY_IF_SET = {"only_if_set": True}
+"""For a setting that came after the first release. Left out of files at its default, it changes no model's id."""
+
 Alignment = dict[str, tuple[float, ...]]
 """A site's own adjustments to a model. Only its method knows what they mean."""
 Restore = Callable[[Tensor, Alignment], Tensor]

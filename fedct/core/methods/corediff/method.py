@@ -1,7 +1,7 @@
 """CoreDiff: a cold diffusion that runs between the normal-dose slice and the low-dose one."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import torch
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from fedct.core.limits import require_within
 from fedct.core.methods.corediff.arithmetic import Centred, Plain
+from fedct.core.methods.corediff.levels import with_levels_of
 from fedct.core.methods.corediff.network import SIZE_MULTIPLE_PX, SMALLEST_PX, ClearNet
-from fedct.core.methods.method import Alignment, Method, Objective, Stage
+from fedct.core.methods.method import ONLY_IF_SET, Alignment, Method, Objective, Stage
 from fedct.core.slices import SlicePairs
 from fedct.errors import InputError
 
@@ -32,6 +33,7 @@ class CoreDiffSettings:
     output_unit_hu: float = 4096.0
     rollout_share: float = 0.0  # of training slices that follow the sampler's first two steps
     relative_loss_floor_hu: float | None = None  # if set, a loss is relative to its slice's noise plus this
+    keep_levels: bool = field(default=False, metadata=ONLY_IF_SET)  # soft tissue keeps the input's local mean
 
     def __post_init__(self) -> None:
         require_within(1, 256, width=self.width)
@@ -114,8 +116,11 @@ class CoreDiff(Method):
         rows, columns = degraded_hu.shape[-2:]
         right, below = (max(SMALLEST_PX - n, -n % SIZE_MULTIPLE_PX) for n in (columns, rows))
         padded_hu = F.pad(degraded_hu, (0, right, 0, below), mode="replicate")
-        images_hu = [self._middle(padded_hu), *(image for _, image in self.sample(padded_hu, schedule))]
-        return torch.cat(images_hu, dim=1)[..., :rows, :columns]
+        input_hu = self._middle(padded_hu)
+        images_hu = torch.cat([image for _, image in self.sample(padded_hu, schedule)], dim=1)
+        if self.settings.keep_levels:
+            images_hu = with_levels_of(input_hu, images_hu)
+        return torch.cat([input_hu, images_hu], dim=1)[..., :rows, :columns]
 
     def _noise_share(self, t: Tensor) -> Tensor:
         """1 - alpha: from 0.001 at step 0 to 1 at the last step, where the image is the low-dose slice."""

@@ -1,0 +1,74 @@
+"""The packaged model, by its name."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from fedct.config import load_recipe
+from fedct.core.inference import Restorer
+from fedct.core.physics.phantoms import generate_phantom
+from fedct.errors import InputError
+from fedct.federation.server_folder import ServerFolder
+from fedct.federation.study_settings import choose_study
+from fedct.settings import read_settings
+from fedct.storage.model_file import load_model, located, model_bytes
+from fedct.workflows.denoise import denoise
+from fedct.workflows.evaluate import evaluate
+from fedct.workflows.model_card import Evidence, ModelFacts, model_card
+from fedct.workflows.train import train
+
+PATH = located(Path("starter"))
+
+
+def test_it_is_small_and_is_what_its_recipe_and_its_card_describe():
+    config, model = read_settings(Path(__file__).parents[1] / "configs/starter.yaml"), load_model(PATH)
+    recipe = load_recipe("corediff", config["preset"], {key: config[key] for key in ("model", "training")})
+    assert PATH.stat().st_size < 5e6 and model.id in PATH.with_name("README.md").read_text()
+    assert (
+        model.provenance["training"] == asdict(recipe.training)
+        and model.provenance["credits"] == config["credits"]
+    )
+
+
+def test_it_is_never_chosen_silently(phantom_site, tmp_path):
+    with pytest.raises(InputError, match="--model starter"):
+        denoise(phantom_site, tmp_path / "out")
+
+
+def test_a_file_of_that_name_is_still_that_file(identity_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("starter").write_bytes(identity_model.read_bytes())
+    assert load_model(Path("starter")).id == load_model(identity_model).id
+
+
+def test_training_and_studies_start_from_it_and_keep_its_credits(phantom_site, tmp_path):
+    train(phantom_site, tmp_path / "tuned", init="starter", steps=2)
+    assert "qxk2-qg03" in model_card(ModelFacts.read(tmp_path / "tuned"), Evidence())
+    _, study, _ = choose_study(ServerFolder.under(), None, {"init": "starter"}, new=False)
+    assert study.plan.methods["corediff"].initial_model == load_model(PATH).id
+
+
+def test_soft_tissue_keeps_its_mean_under_noise_far_beyond_its_training():
+    clean_hu = generate_phantom(3, 1, 192).scan.hu[0]
+    noisy_hu = clean_hu + 250 * np.random.default_rng(0).standard_normal(clean_hu.shape, np.float32)
+    (restored_hu,) = Restorer(load_model(PATH).method).restore(lambda _: noisy_hu, (False,))
+    soft = -torch.max_pool2d(-torch.from_numpy(np.abs(clean_hu) < 200).float()[None], 5, 1, 2)[0].numpy() > 0
+    assert abs((restored_hu - noisy_hu)[soft].mean()) < 2
+    assert (restored_hu - clean_hu)[soft].std() < 0.6 * 250
+
+
+def test_its_setting_leaves_the_files_of_other_models_as_they_were(identity_model):
+    assert b"keep_levels" not in model_bytes(load_model(identity_model).method, {})
+
+
+@pytest.mark.parametrize(("patient", "non_local_means_db"), [("L096", 4.5), ("L143", 3.7)])
+def test_it_beats_non_local_means_on_real_pairs(shared, tmp_path, patient, non_local_means_db):
+    low, normal = (shared / "data/mayo" / patient / dose for dose in ("quarter", "full"))
+    denoise(low, tmp_path / "out", model="starter")
+    assert (
+        evaluate(tmp_path / "out", normal).scores.psnr
+        > evaluate(low, normal).scores.psnr + non_local_means_db
+    )
