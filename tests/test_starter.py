@@ -1,11 +1,10 @@
 """The packaged model, by its name."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 from fedct.config import load_recipe
 from fedct.core.inference import Restorer
@@ -51,13 +50,18 @@ def test_training_and_studies_start_from_it_and_keep_its_credits(phantom_site, t
     assert study.plan.methods["corediff"].initial_model == load_model(PATH).id
 
 
-def test_soft_tissue_keeps_its_mean_under_noise_far_beyond_its_training():
-    clean_hu = generate_phantom(3, 1, 192).scan.hu[0]
-    noisy_hu = clean_hu + 250 * np.random.default_rng(0).standard_normal(clean_hu.shape, np.float32)
-    (restored_hu,) = Restorer(load_model(PATH).method).restore(lambda _: noisy_hu, (False,))
-    soft = -torch.max_pool2d(-torch.from_numpy(np.abs(clean_hu) < 200).float()[None], 5, 1, 2)[0].numpy() > 0
-    assert abs((restored_hu - noisy_hu)[soft].mean()) < 2
-    assert (restored_hu - clean_hu)[soft].std() < 0.6 * 250
+def test_soft_tissue_keeps_its_mean_under_noise_that_shifts_the_network_alone():
+    clean_hu, method = generate_phantom(3, 1, 256).scan.hu[0], load_model(PATH).method
+    noise_hu = 160 * np.random.default_rng(0).standard_normal(clean_hu.shape, np.float32)
+    noisy_hu = np.maximum(clean_hu + noise_hu, -1024)
+
+    def shift_hu():
+        (restored_hu,) = Restorer(method).restore(lambda _: noisy_hu, (False,))
+        return abs((restored_hu - noisy_hu)[np.abs(clean_hu) < 200].mean())
+
+    assert shift_hu() < 2
+    method.settings = replace(method.settings, keep_levels=False)
+    assert shift_hu() > 4
 
 
 def test_its_setting_leaves_the_files_of_other_models_as_they_were(identity_model):

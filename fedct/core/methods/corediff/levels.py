@@ -6,7 +6,7 @@ from torch import Tensor
 from fedct.core.hounsfield import SOFT_TISSUE_HU
 
 CELL_PX = 8
-_FADE_HU = 300.0
+_FADE_HU = 100.0
 
 
 def with_levels_of(input_hu: Tensor, images_hu: Tensor) -> Tensor:
@@ -19,7 +19,8 @@ def with_levels_of(input_hu: Tensor, images_hu: Tensor) -> Tensor:
         return F.avg_pool2d(F.avg_pool2d(values, CELL_PX), 3, 1, padding=1)
 
     low_hu, high_hu = SOFT_TISSUE_HU
-    last_hu = images_hu[:, -1:]
+    # Smoothed, or the noise that is left would decide which pixels count, and so bias their mean.
+    last_hu = F.avg_pool2d(images_hu[:, -1:], 5, 1, padding=2, count_include_pad=False)
     soft = (1 + (last_hu - low_hu).minimum(high_hu - last_hu) / _FADE_HU).clamp(0, 1)
     # A few pixels say little of a mean, so the shift fades where tissue is scarce.
     shift_hu = local_mean(soft * (images_hu - input_hu)) / local_mean(soft).clamp(min=0.25)
