@@ -1,6 +1,6 @@
 """The CoreDiff paper's experiments on a small scale: python benchmarks/paper.py SITES PAIRS WORK
 
-The sites' patients are pooled, and a third are held out. WORK keeps the models between runs.
+The sites' patients are pooled, and a fifth are held out. WORK keeps the models between runs.
 """
 
 import argparse
@@ -38,6 +38,7 @@ for argument in ("sites", "pairs", "work"):
     parser.add_argument(argument, type=Path)
 parser.add_argument("--preset", default="compact")
 arguments, device = parser.parse_args(), choose_device()
+pairs = load_pairs(arguments.pairs)
 
 
 class ColdStart(CoreDiff):
@@ -98,8 +99,8 @@ MODELS = {
 
 
 @cache
-def data_at(dose, **settings):
-    return load_site_data(arguments.sites, DataSettings(dose, 1 / 3, **{"scored_slices": 9} | settings))
+def data_at(dose):
+    return load_site_data(arguments.sites, DataSettings(dose, scored_slices=9))
 
 
 @cache
@@ -134,7 +135,7 @@ def simulated(dose):
 
 
 def real():
-    for low, normal in load_pairs(arguments.pairs).values():
+    for low, normal in pairs.values():
         yield low.read, low.adjoins, range(len(low)), list(map(normal.read, range(len(normal))))
 
 
