@@ -103,7 +103,7 @@ def qa(
     whose = "generated patients"
     if patients:
         kind = "held-out patient(s)" if patients.held_out else "patient(s) on whom the model may have trained"
-        if patients.held_out and (model is not None or not folder.split.exists()):
+        if patients.held_out and model is not None:
             kind = "patient(s) whom training holds out by default, though this model may have seen them"
         whose = f"{len({one.patient for one in series})} {kind}"
     conditions = Conditions(

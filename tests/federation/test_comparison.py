@@ -220,9 +220,8 @@ def test_the_command_prints_the_tables_and_logs_the_report(study, monkeypatch):
     assert all(
         words in printed for words in ("[-1000, 1000] HU", "guest (did not train)", "at guest", "Worst site")
     )
-    client, _ = open_store(study.server.home / "server/mlflow.db")
     run_id = json.loads(CliRunner().invoke(main, ["compare", "--json"]).stdout)["run_id"]
-    logged = {Path(one.path).name for one in client.list_artifacts(run_id, "comparison")}
+    logged = {path.name for path in (study.server.home / "server/artifacts" / run_id / "artifacts/comparison").iterdir()}
     assert logged == {"report.html", "scores.csv", "scores.json", "corediff.png"}
     assert CliRunner().invoke(main, ["compare", "--study", "7"]).exit_code == 2
 

@@ -162,9 +162,9 @@ def test_the_noise_has_the_stated_deviation_whatever_the_seed():
     assert stats.kstest(noise.flatten(), "norm", (0, 1.5)).pvalue > 1e-8
 
 
-def test_each_patient_is_sampled_by_its_own_chance():
+def test_each_patient_is_sampled_by_its_own_chance(seeded_noise):
     samples = [randomness.poisson_sample(50, 0.2) for _ in range(4000)]
-    assert np.bincount(np.concatenate(samples)) / 4000 == pytest.approx(0.2, abs=0.045)
+    assert np.bincount([patient for sample in samples for patient in sample]) / 4000 == pytest.approx(0.2, abs=0.045)
     assert np.var(list(map(len, samples))) == pytest.approx(50 * 0.2 * 0.8, rel=0.2)
 
 
@@ -197,7 +197,7 @@ def test_a_batch_holds_each_patients_own_slices_from_all_of_their_series():
 
 
 @pytest.mark.parametrize(("name", "stage_name"), STAGES)
-def test_a_step_changes_its_stage_and_nothing_else(name, stage_name):
+def test_a_step_changes_its_stage_and_nothing_else(name, stage_name, seeded_noise):
     method, settings = shaken(name), replace(SETTINGS, sample_rate=1, directions=2)
     stage = next(one for one in method.stages() if one.name == stage_name)
     before, private = (
@@ -210,7 +210,7 @@ def test_a_step_changes_its_stage_and_nothing_else(name, stage_name):
     assert changed and changed <= stage.parameters().keys()
 
 
-def test_empty_steps_get_their_noise_count_and_hardly_move_the_model():
+def test_empty_steps_get_their_noise_count_and_hardly_move_the_model(seeded_noise):
     method, settings = shaken("corediff"), replace(SETTINGS, sample_rate=1e-4, directions=200)
     private, moves = trainer_for(method, method.stages()[0], settings), []
     private.adapter.apply = moves.append
