@@ -68,7 +68,7 @@ def test_its_setting_leaves_the_files_of_other_models_as_they_were(identity_mode
     assert b"keep_levels" not in model_bytes(load_model(identity_model).method, {})
 
 
-@pytest.mark.parametrize(("patient", "non_local_means_db"), [("L096", 4.5), ("L143", 3.7)])
+@pytest.mark.parametrize(("patient", "non_local_means_db"), [("L096", 4.5), ("L143", 3.8)])
 def test_it_beats_non_local_means_on_real_pairs(shared, tmp_path, patient, non_local_means_db):
     low, normal = (shared / "data/mayo" / patient / dose for dose in ("quarter", "full"))
     denoise(low, tmp_path / "out", model="starter")
