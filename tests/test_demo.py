@@ -15,7 +15,7 @@ from fedct.workflows.phantoms import write_phantom_site
 
 
 def test_the_demo_runs_a_whole_study(tmp_path, home):
-    command = [sys.executable, "-m", "fedct", "demo", "--preset", "tiny", "--json"]
+    command = [sys.executable, "-m", "fedct", "demo", "--preset", "tiny", "--compare", "--json"]
     finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400)
     assert finished.returncode == 0, finished.stderr
     demo = json.loads(finished.stdout)
@@ -26,6 +26,13 @@ def test_the_demo_runs_a_whole_study(tmp_path, home):
         assert min(site["global_psnr"], site["calibrated_psnr"]) > site["input_psnr"] + 2
         assert status["sites"][name]["scores"]["corediff"]["calibrated_psnr"] == site["calibrated_psnr"]
         assert find_series(Path(site["denoised"])).series[0].denoised
+    compared = json.loads(Path(demo["comparison"]).with_name("scores.json").read_text())["methods"][
+        "corediff"
+    ]
+    for name, site in compared["sites"].items():
+        assert site["models"]["federated"]["psnr"] == demo["sites"][name]["global_psnr"]
+        assert site["models_of_others"].keys() == demo["sites"].keys() - {name}
+    assert len(compared["sites"]) == 3
     assert Image.open(demo["picture"]).width == 3 * 512
     assert "lowers min_patients to 1" in finished.stderr and not home.exists()
 

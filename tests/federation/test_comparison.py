@@ -221,7 +221,10 @@ def test_the_command_prints_the_tables_and_logs_the_report(study, monkeypatch):
         words in printed for words in ("[-1000, 1000] HU", "guest (did not train)", "at guest", "Worst site")
     )
     run_id = json.loads(CliRunner().invoke(main, ["compare", "--json"]).stdout)["run_id"]
-    logged = {path.name for path in (study.server.home / "server/artifacts" / run_id / "artifacts/comparison").iterdir()}
+    logged = {
+        path.name
+        for path in (study.server.home / "server/artifacts" / run_id / "artifacts/comparison").iterdir()
+    }
     assert logged == {"report.html", "scores.csv", "scores.json", "corediff.png"}
     assert CliRunner().invoke(main, ["compare", "--study", "7"]).exit_code == 2
 

@@ -164,7 +164,9 @@ def test_the_noise_has_the_stated_deviation_whatever_the_seed():
 
 def test_each_patient_is_sampled_by_its_own_chance(seeded_noise):
     samples = [randomness.poisson_sample(50, 0.2) for _ in range(4000)]
-    assert np.bincount([patient for sample in samples for patient in sample]) / 4000 == pytest.approx(0.2, abs=0.045)
+    assert np.bincount([patient for sample in samples for patient in sample]) / 4000 == pytest.approx(
+        0.2, abs=0.045
+    )
     assert np.var(list(map(len, samples))) == pytest.approx(50 * 0.2 * 0.8, rel=0.2)
 
 
