@@ -3,7 +3,6 @@
 import csv
 import json
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -31,7 +30,6 @@ from fedct.progress import silent
 from fedct.storage.home import SiteFolder
 from fedct.storage.model_file import load_model
 from fedct.storage.privacy_ledger import Ledgers
-from fedct.tracking import open_store
 from fedct.workflows.calibrate import calibrate
 from fedct.workflows.denoise import denoise
 from fedct.workflows.personalise import Personalised
