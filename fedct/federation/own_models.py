@@ -37,12 +37,12 @@ class OwnModels:
         path, spent = self._folder.own_model(method, site), offer.privacy
         if site not in self._history.trainers(method):
             raise Refusal("not_a_trainer")
-        write_file(_answered(path), b"", replace=True)
-        if not weights:
-            return
-        if self._max_epsilon and not (spent and spent.study_epsilon <= self._max_epsilon):
-            raise Refusal("not_private")
-        with self._lock:
+        with self._lock:  # whoever saw the answer before the model would stop waiting, and miss it
+            write_file(_answered(path), b"", replace=True)
+            if not weights:
+                return
+            if self._max_epsilon and not (spent and spent.study_epsilon <= self._max_epsilon):
+                raise Refusal("not_private")
             model = load_model(self._folder.model(method)).method
             try:
                 load_raw(model, weights)
@@ -63,7 +63,7 @@ class OwnModels:
             models = {
                 site: name for site, path in paths.items() if path.exists() and (name := stated_id(path))
             }
-        awaited = tuple(site for site, path in paths.items() if not _answered(path).exists())
+            awaited = tuple(site for site, path in paths.items() if not _answered(path).exists())
         return Offers(models=models, trainers=tuple(sites), awaited=awaited, max_epsilon=self._max_epsilon)
 
     def weights(self, method: str, site: str | None) -> bytes:
