@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from fedct.core.hounsfield import AIR_HU
 from fedct.core.volume import Hu
-from fedct.metrics.scores import Unscorable, check_window
+from fedct.metrics.scores import Unscorable, check_slices
 
 WHITE = 255.0
 """The published constants of FSIM and VIF assume this scale."""
@@ -23,11 +23,7 @@ class GreyPair(NamedTuple):
     @classmethod
     def of(cls, image_hu: Hu, reference_hu: Hu, window_hu: tuple[float, float]) -> "GreyPair":
         """A pixel that is NaN in either becomes air in both, since filters reach over it, and does not count."""
-        check_window(window_hu)
-        if image_hu.ndim != 2 or image_hu.shape != reference_hu.shape:
-            raise ValueError(
-                f"Expected two slices of one shape, found {image_hu.shape} and {reference_hu.shape}."
-            )
+        check_slices(image_hu, reference_hu, window_hu)
         low, high = window_hu
         padded = np.isnan(image_hu) | np.isnan(reference_hu)
         image, reference = (

@@ -40,16 +40,20 @@ def check_window(window_hu: tuple[float, float]) -> None:
         )
 
 
-def score_slice(image_hu: Hu, reference_hu: Hu, window_hu: tuple[float, float] = DEFAULT_WINDOW_HU) -> Scores:
-    """Score (rows, columns) images, both clipped to the window, whose width is the peak value.
-
-    A pixel that is NaN in either is left out. With none left, the images count as identical.
-    """
+def check_slices(image_hu: Hu, reference_hu: Hu, window_hu: tuple[float, float]) -> None:
     check_window(window_hu)
     if image_hu.ndim != 2 or image_hu.shape != reference_hu.shape:
         raise ValueError(
             f"Expected two slices of one shape, found {image_hu.shape} and {reference_hu.shape}."
         )
+
+
+def score_slice(image_hu: Hu, reference_hu: Hu, window_hu: tuple[float, float] = DEFAULT_WINDOW_HU) -> Scores:
+    """Score (rows, columns) images, both clipped to the window, whose width is the peak value.
+
+    A pixel that is NaN in either is left out. With none left, the images count as identical.
+    """
+    check_slices(image_hu, reference_hu, window_hu)
     low, high = window_hu
     padded = np.isnan(image_hu) | np.isnan(reference_hu)
     pixels = padded.size - np.count_nonzero(padded)
