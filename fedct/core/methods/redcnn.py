@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedct.core.limits import require_within
+from fedct.core.limits import require_scaling, require_within
 from fedct.core.methods.method import Alignment, Method, Objective, Stage
 from fedct.core.slices import SlicePairs
 from fedct.errors import InputError
@@ -28,10 +28,7 @@ class RedCnnSettings:
 
     def __post_init__(self) -> None:
         require_within(1, 256, width=self.width)
-        require_within(-1500, -1000, **{"hu_range[0]": self.hu_range[0]})
-        require_within(0, 1e5, **{"hu_range[1]": self.hu_range[1]})
-        require_within(1, 1e5, input_unit_hu=self.input_unit_hu, output_unit_hu=self.output_unit_hu)
-        require_within(1, 1000, relative_loss_floor_hu=self.relative_loss_floor_hu)
+        require_scaling(self.hu_range, self.input_unit_hu, self.output_unit_hu, self.relative_loss_floor_hu)
 
 
 class RedCnn(Method):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedct.core.limits import require_within
+from fedct.core.limits import require_scaling, require_within
 from fedct.core.methods.corediff.arithmetic import Centred, Plain
 from fedct.core.methods.corediff.levels import with_levels_of
 from fedct.core.methods.corediff.network import SIZE_MULTIPLE_PX, SMALLEST_PX, ClearNet
@@ -42,12 +42,9 @@ class CoreDiffSettings:
         require_within(0, 4, context_slices=self.context_slices)
         require_within(1, 1000, time_steps=self.time_steps)
         require_within(1, self.time_steps, sampling_steps=self.sampling_steps)
-        require_within(-1500, -1000, **{"hu_range[0]": self.hu_range[0]})
-        require_within(0, 1e5, **{"hu_range[1]": self.hu_range[1]})
+        require_scaling(self.hu_range, self.input_unit_hu, self.output_unit_hu, self.relative_loss_floor_hu)
         require_within(-1e4, 1e4, input_zero_hu=self.input_zero_hu)
-        require_within(1, 1e5, input_unit_hu=self.input_unit_hu, output_unit_hu=self.output_unit_hu)
         require_within(0, 1, rollout_share=self.rollout_share)
-        require_within(1, 1000, relative_loss_floor_hu=self.relative_loss_floor_hu)
 
 
 class CoreDiff(Method):
