@@ -19,7 +19,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from fedct.config import build_method, load_recipe
-from fedct.core import gradients, inference
+from fedct.core import gradients, inference, replay
 from fedct.core.hardware import choose_devices, precision_name
 from fedct.core.hounsfield import BODY_HU
 from fedct.core.methods.corediff.arithmetic import Plain
@@ -111,34 +111,38 @@ noise_hu = torch.stack(simulations["low dose"]())
 series = TrainingSeries(clean_hu.half(), noise_hu.half(), scan.adjoins, dose, scanner.floor_hu, True)
 
 
-def train(label, shortcuts, device_count=1):
+def train(label, recipe, shortcuts=(), replayed=True, device_count=1):
     method, settings = build_method("corediff", recipe.model), replace(recipe.training, steps=2 * steps)
     sampler = PatchSampler([series], settings.patch_px, method.context_slices, Augmentation(), device)
     with patch.object(gradients, "shortcuts_for", lambda *_: shortcuts):
         trainer = Trainer(method, method.stages()[0], settings, device, 0, current_team())
     count = operations(lambda: method.loss(sampler.draw(settings.batch_size, rng), rng).sum().backward())
     peak()
-    first_s, later_s = (
-        timed(lambda n=n: list(trainer.run(sampler, range(n, n + steps))))[1] for n in (0, steps)
-    )
+    with patch.object(replay, "_DEVICES", {"cuda"} if replayed else set()):
+        first_s, later_s = (
+            timed(lambda n=n: list(trainer.run(sampler, range(n, n + steps))))[1] for n in (0, steps)
+        )
     precision = gradients.fastest_precision(device, training=True)
     print(
-        f"Training, {label}: {1e3 * later_s / steps:.3g} ms per step, "
+        f"Training {recipe.preset}, {label}: {1e3 * later_s / steps:.3g} ms per step, "
         f"{share(count, later_s / steps, precision, device_count)}, {first_s - later_s:.1f} s to start, {peak()}"
     )
     return method
 
 
-method = train("eager", [])
+for one in (load_recipe("corediff", "compact"), recipe) if on_gpu else (recipe,):
+    method = train("eager", one, replayed=False)
+    if on_gpu:
+        train("replayed", one)
 if on_gpu:
-    train("compiled", [compiled(after_batches=50)])
+    train("compiled and replayed", recipe, [compiled(after_batches=50)])
 if len(devices) > 1:
     with training_on(devices):
-        train(f"eager on {len(devices)} devices", [], len(devices))
+        train(f"on {len(devices)} devices", recipe, device_count=len(devices))
 
 method = (load_model(arguments.model).method if arguments.model else method).eval()
 schedule, low_hu = (
-    method.schedule(),
+    method.schedule(method.settings.time_steps),
     with_noise(clean_hu, noise_hu, scanner.floor_hu).clamp(*method.hu_range).numpy(),
 )
 body = low_hu > BODY_HU
@@ -157,7 +161,7 @@ def one_slice(plain, index):
 
 
 def restored(restorer):
-    return np.stack(list(restorer.restore(low_hu.__getitem__, scan.adjoins)))
+    return np.stack(list(restorer.restore(low_hu.__getitem__, scan.adjoins, inference.Blend(schedule))))
 
 
 def rms_hu(a_hu, b_hu):

@@ -1,7 +1,7 @@
 """The gradient of a batch, whole or added up from parts: one after another, or on several devices."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from fedct.core.hardware import computing_in, fastest_precision
 from fedct.core.methods.method import Method, Objective, Stage
 from fedct.core.portions import Portions, must_fit
+from fedct.core.replay import WARM_UP_CALLS, Replay
 from fedct.core.shortcuts import Shortcut, Shortcuts, compiled
 from fedct.core.slices import SlicePairs
 
@@ -60,7 +61,12 @@ class Gradients:
         self.method, self.stage, self.device, self.steps = method, stage, device, steps
         self.precision = fastest_precision(device, training=True)
         self._portions = Portions(device, _ADVICE)
-        self._shortcuts = Shortcuts(method, shortcuts_for(device, steps))
+        offered = shortcuts_for(device, steps)
+        self._shortcuts = Shortcuts(method, offered)
+        # What is recorded stays as it is, so each shortcut has its trial first.
+        self._replay = Replay(max((one.after_batches for one in offered), default=0) + WARM_UP_CALLS)
+        self._state = [*method.parameters(), *method.buffers()]
+        self._rng = torch.Generator(device)  # a recording is tied to one
 
     def of(self, objective: int, batch: SlicePairs, rng: torch.Generator, step: int, rows: range) -> Gradient:
         """What these rows add to the batch's gradient.
@@ -70,13 +76,22 @@ class Gradients:
         chosen, whole, state = self.stage.objectives[objective], len(batch.degraded_hu), rng.get_state()
         shape = batch.degraded_hu[rows.start : rows.stop].shape
 
+        def backward(*values: Tensor) -> list[Tensor | None]:
+            return self._backward(chosen, type(batch)(*values), whole)
+
         def of_part(part: range) -> Gradient:
-            rng.set_state(state)  # an earlier attempt may have drawn on it
             if len(part) == whole:
-                return self._backward(chosen, batch, rng, whole)
-            seed = hash((rng.initial_seed(), step, objective, part.start)) % 2**63
-            own_rng = torch.Generator(self.device).manual_seed(seed)
-            return self._backward(chosen, _rows_of(batch, part), own_rng, whole)
+                self._rng.set_state(state)
+            else:
+                self._rng.manual_seed(hash((rng.initial_seed(), step, objective, part.start)) % 2**63)
+            inputs = [value[part.start : part.stop] for value in vars(batch).values()]
+            loss, *values = (
+                self._replay.run((objective, whole), backward, inputs, state=self._state, rng=self._rng)
+                if self.method.replayable
+                else backward(*inputs)
+            )
+            assert loss is not None
+            return Gradient(loss, values)
 
         def in_parts_of(size: int) -> Gradient:
             parts = (rows[start : start + size] for start in range(0, len(rows), size))
@@ -86,23 +101,25 @@ class Gradients:
                 )
                 for part in parts
             )
-            return sum(gradients, next(gradients))
+            total = sum(gradients, next(gradients))
+            if size == whole:
+                rng.set_state(self._rng.get_state())
+            return total
 
         if not rows:
             return Gradient(torch.zeros((), device=self.device), [None] * len(chosen.parameters))
         return self._portions.fitted(shape, in_parts_of)
 
-    def _backward(
-        self, objective: Objective, batch: SlicePairs, rng: torch.Generator, whole: int
-    ) -> Gradient:
+    def _backward(self, objective: Objective, batch: SlicePairs, whole: int) -> list[Tensor | None]:
+        """The loss, then its gradient by parameter."""
         parameters = list(objective.parameters.values())
         for value in parameters:
             value.grad = None
         with computing_in(self.precision, self.device):
-            loss = objective.loss(batch, rng).mean() * (len(batch.degraded_hu) / whole)
+            loss = objective.loss(batch, self._rng).mean() * (len(batch.degraded_hu) / whole)
         with computing_in(torch.float32, self.device):  # for cuDNN's tuning; autocast must be off here
             loss.backward(inputs=parameters)
-        return Gradient(loss.detach(), [value.grad for value in parameters])
+        return [loss.detach(), *(value.grad for value in parameters)]
 
 
 class Team(Protocol):
@@ -115,9 +132,3 @@ class Team(Protocol):
         self, own: Gradients, objective: int, batch: SlicePairs, rng: torch.Generator, step: int
     ) -> Gradient:
         """Of the whole batch."""
-
-
-def _rows_of(batch: SlicePairs, rows: range) -> SlicePairs:
-    return replace(
-        batch, **{one.name: getattr(batch, one.name)[rows.start : rows.stop] for one in fields(batch)}
-    )

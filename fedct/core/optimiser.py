@@ -8,6 +8,9 @@ from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
+
+from fedct.core.replay import Replay
 
 _MOMENTUM = 0.9
 _KERNEL_STEP = 0.6  # the RMS of a kernel's update, in learning rates
@@ -16,49 +19,75 @@ _FEWEST_CHANNELS = 4  # layers that touch the image itself do better with Adam
 
 class Optimiser:
     def __init__(self, parameters: Iterable[nn.Parameter], precision: torch.dtype, muon: bool) -> None:
-        self._precision, self._parameters = precision, list(parameters)
-        self._momenta: dict[nn.Parameter, Tensor] = {}
-        others = []
-        for value in self._parameters:
-            if muon and value.ndim == 4 and min(value.shape[:2]) >= _FEWEST_CHANNELS:
-                self._momenta[value] = torch.zeros_like(value)
-            else:
-                others.append(value)
-        self._adam = torch.optim.Adam([{"params": others}], betas=(0.9, 0.99), fused=True)
+        self._precision, self._replay = precision, Replay()
+        self._states = {value: _first_state(value, muon) for value in parameters}
 
     def state(self) -> dict[str, Tensor]:
         """All that later steps depend on, named by each parameter's position."""
-        state: dict[str, Tensor] = {}
-        for index, value in enumerate(self._parameters):
-            own = {"momentum": self._momenta[value]} if value in self._momenta else self._adam.state[value]
-            state |= {f"{index}/{name}": tensor for name, tensor in own.items()}
-        return state
+        states = enumerate(self._states.values())
+        return {f"{index}/{name}": tensor for index, own in states for name, tensor in own.items()}
 
     def load_state(self, state: Mapping[str, Tensor]) -> None:
+        own = self.state()
         for key, saved in state.items():
-            index, name = key.split("/")
-            value = self._parameters[int(index)]
-            # Fused Adam walks memory in order, so a moment needs its parameter's strides.
-            tensor = (
-                saved.to(value.device, copy=True) if name == "step" else torch.empty_like(value).copy_(saved)
-            )
-            if name == "momentum":
-                self._momenta[value] = tensor
-            else:
-                self._adam.state[value][name] = tensor
+            own[key].copy_(saved)
 
     @torch.no_grad()
     def step(self, learning_rate: float) -> None:
-        self._adam.param_groups[0]["lr"] = learning_rate
-        self._adam.step()
-        for kernel, momentum in self._momenta.items():
-            if kernel.grad is None:
-                continue
-            momentum.lerp_(kernel.grad, 1 - _MOMENTUM)
-            ahead = kernel.grad.lerp(momentum, _MOMENTUM).permute(0, 2, 3, 1)  # channels-last: no copy below
-            update = orthogonalised(ahead.flatten(1), self._precision)
-            size = _KERNEL_STEP * learning_rate * max(update.shape) ** 0.5
-            kernel.permute(0, 2, 3, 1).sub_(update.reshape(ahead.shape), alpha=size)
+        grads = {value: value.grad for value in self._states if value.grad is not None}
+        kernels = [value for value in grads if "momentum" in self._states[value]]
+        others = [value for value in grads if "momentum" not in self._states[value]]
+        self._adam(others, [grads[value] for value in others], learning_rate)
+        if kernels:
+            self._muon(kernels, [grads[value] for value in kernels], learning_rate)
+
+    def _adam(self, values: list[nn.Parameter], grads: list[Tensor], learning_rate: float) -> None:
+        """As a function, because torch's class takes a second to import its compiler."""
+        means, squares, steps = (
+            [self._states[value][name] for value in values] for name in ("exp_avg", "exp_avg_sq", "step")
+        )
+        adam(
+            list(values),
+            grads,
+            means,
+            squares,
+            [],
+            steps,
+            fused=True,
+            amsgrad=False,
+            beta1=_MOMENTUM,
+            beta2=0.99,
+            lr=learning_rate,
+            weight_decay=0,
+            eps=1e-8,
+            maximize=False,
+        )
+
+    def _muon(self, kernels: list[nn.Parameter], grads: list[Tensor], learning_rate: float) -> None:
+        def directions(*grads: Tensor) -> list[Tensor]:
+            momenta = (self._states[kernel]["momentum"] for kernel in kernels)
+            return [self._direction(*pair) for pair in zip(grads, momenta, strict=True)]
+
+        updates = self._replay.run(tuple(map(id, kernels)), directions, grads)
+        for kernel, update in zip(kernels, updates, strict=True):
+            longer_side = max(len(kernel), kernel.numel() // len(kernel))
+            kernel.sub_(update, alpha=_KERNEL_STEP * learning_rate * longer_side**0.5)
+
+    def _direction(self, grad: Tensor, momentum: Tensor) -> Tensor:
+        momentum.lerp_(grad, 1 - _MOMENTUM)
+        ahead = grad.lerp(momentum, _MOMENTUM).permute(0, 2, 3, 1)  # channels-last: no copy below
+        return orthogonalised(ahead.flatten(1), self._precision).reshape(ahead.shape).permute(0, 3, 1, 2)
+
+
+def _first_state(value: nn.Parameter, muon: bool) -> dict[str, Tensor]:
+    """With the parameter's strides, since fused Adam walks memory in order."""
+    if muon and value.ndim == 4 and min(value.shape[:2]) >= _FEWEST_CHANNELS:
+        return {"momentum": torch.zeros_like(value)}
+    return {
+        "step": value.new_zeros(()),
+        "exp_avg": torch.zeros_like(value),
+        "exp_avg_sq": torch.zeros_like(value),
+    }
 
 
 def orthogonalised(matrix: Tensor, precision: torch.dtype) -> Tensor:

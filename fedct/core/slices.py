@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedct.core.hounsfield import AIR_HU
 from fedct.core.physics.low_dose import with_noise
+from fedct.core.replay import Replay
 from fedct.core.volume import context_indices
 
 _CELL_PX = 16
@@ -101,10 +102,16 @@ class PatchSampler:
         self._starts, self._facts = torch.tensor(starts, device=device), torch.tensor(facts, device=device)
         self._cells, self._cumulative = torch.cat(cells).to(device), torch.cat(weights).cumsum(0).to(device)
         self._ends = torch.tensor([0, *map(len, cells)], device=device).cumsum(0)
+        self._replay = Replay()
 
     def draw(self, count: int, rng: torch.Generator) -> SlicePairs:
-        places = torch.rand(count, generator=rng, device=rng.device) * self._cumulative[-1]
-        return self._cut(self._cells[torch.searchsorted(self._cumulative, places)], rng)
+        def drawn() -> list[Tensor]:
+            places = torch.rand(count, generator=rng, device=rng.device) * self._cumulative[-1]
+            return list(
+                vars(self._cut(self._cells[torch.searchsorted(self._cumulative, places)], rng)).values()
+            )
+
+        return SlicePairs(*self._replay.run(count, drawn, rng=rng))
 
     def draw_each(self, rng: torch.Generator) -> SlicePairs:
         """One patch of each series, in their order."""

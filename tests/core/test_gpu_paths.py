@@ -1,6 +1,8 @@
 """What a GPU adds to inference and training. The logic runs on a CPU too, with stand-ins for a GPU's kernels."""
 
+import gc
 import logging
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from fedct.config import build_method, load_recipe
-from fedct.core import gradients, inference
+from fedct.core import gradients, inference, replay
 from fedct.core.gradients import Gradients
 from fedct.core.hardware import CPU, choose_device, choose_devices
 from fedct.core.inference import Blend, Restorer
@@ -53,10 +55,10 @@ def restored(restorer, blend=None):
     return np.stack(list(restorer.restore(SCAN.hu.__getitem__, SCAN.adjoins, blend)))
 
 
-def sampler(context_slices=1, device=CPU):
+def sampler(context_slices=1, device=CPU, patch_px=16):
     noise_hu = 40 * torch.randn(SCAN.hu.shape, generator=torch.manual_seed(0))
     series = TrainingSeries(torch.from_numpy(SCAN.hu), noise_hu, SCAN.adjoins, 0.25, -1024.0, True)
-    return PatchSampler([series], 16, context_slices, Augmentation(), device)
+    return PatchSampler([series], patch_px, context_slices, Augmentation(), device)
 
 
 def gradient(method, device=CPU, repeats=1):
@@ -65,6 +67,19 @@ def gradient(method, device=CPU, repeats=1):
     for _ in range(repeats):
         result = own.of(0, batch, rng.manual_seed(1), 0, range(7))
     return torch.cat([value.flatten() for value in (result.loss, *result.values)])
+
+
+@contextmanager
+def gpu_memory(size_bytes):
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(
+        size_bytes / torch.cuda.get_device_properties(GPU).total_memory
+    )
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def with_memory_for(method, slices):
@@ -259,10 +274,43 @@ def test_a_gpu_trains_compiled(monkeypatch, caplog):
 def test_a_gpu_that_really_runs_out_of_memory_goes_on(caplog):
     restorer, slices_hu = Restorer(model(width=64), GPU, "float32"), torch.zeros(32, 3, 512, 512)
     wanted_hu = restorer.candidates(slices_hu[:1], (9,))
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(2e9 / torch.cuda.get_device_properties(GPU).total_memory)
-    try:
+    with gpu_memory(2e9):
         assert (restorer.candidates(slices_hu, (9,)) - wanted_hu).abs().max() < 0.01
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
     assert "out of memory" in caplog.text
+
+
+def trained(method, patch_px=16, batch_size=4, at_once=None):
+    """The losses and the change to the weights, over two rounds between which the weights move in memory."""
+    settings = replace(load_recipe(method.name, "tiny").training, steps=16, batch_size=batch_size)
+    trainer, patches = (
+        Trainer(method, method.stages()[0], settings, GPU, 0),
+        sampler(method.context_slices, GPU, patch_px),
+    )
+    if at_once:
+        trainer._gradients._portions._most[2 * method.context_slices + 1, patch_px, patch_px] = at_once
+    start = torch.cat([value.detach().flatten() for value in method.parameters()])
+    losses = list(trainer.run(patches, range(8)))
+    for value in method.parameters():
+        value.data = 0.99 * value.data
+    losses += trainer.run(patches, range(8, 16), proximal_weight=0.1)
+    return torch.stack(losses), torch.cat([value.detach().flatten() for value in method.parameters()]) - start
+
+
+@needs_gpu
+@pytest.mark.parametrize(("name", "at_once"), [("corediff", None), ("corediff", 3), ("redcnn", None)])
+def test_a_gpu_replays_training_as_it_would_run_it(monkeypatch, in_float32, name, at_once):
+    replays, launch = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(launch(graph)))
+    losses, change = trained(model(name), at_once=at_once)
+    monkeypatch.setattr(replay, "_DEVICES", set())
+    plain_losses, plain_change = trained(model(name), at_once=at_once)
+    assert len(replays) == (4 if at_once else 3) * (16 - replay.WARM_UP_CALLS)
+    assert torch.allclose(losses, plain_losses, rtol=0.01)
+    assert (change - plain_change).norm() < 0.05 * change.norm()
+
+
+@needs_gpu
+def test_a_gpu_that_really_runs_out_of_memory_trains_on(caplog):
+    with gpu_memory(1e9):
+        losses, change = trained(model(width=64), patch_px=256, batch_size=32)
+    assert "out of memory" in caplog.text and losses.isfinite().all() and change.any()

@@ -66,6 +66,7 @@ class Method(nn.Module, ABC):
     context_slices: int  # neighbours needed on each side
     hu_range: tuple[float, float]  # values outside it pass through unchanged
     calls_its_layers = True  # also in 16 bits, so that hooks on them see all that it computes
+    replayable = False  # its losses launch the same kernels for every batch of a size, as a CUDA graph needs
 
     @abstractmethod
     def __init__(self, settings: Any) -> None:

@@ -35,6 +35,7 @@ class RedCnn(Method):
     name = "redcnn"
     settings_type = RedCnnSettings
     settings: RedCnnSettings
+    replayable = True
 
     def __init__(self, settings: RedCnnSettings) -> None:
         super().__init__(settings)

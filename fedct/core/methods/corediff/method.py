@@ -51,6 +51,7 @@ class CoreDiff(Method):
     name = "corediff"
     settings_type = CoreDiffSettings
     settings: CoreDiffSettings
+    replayable = True
 
     def __init__(self, settings: CoreDiffSettings) -> None:
         super().__init__(settings)
