@@ -5,7 +5,8 @@ import numpy as np
 from fedct.core.volume import Hu
 from fedct.dicom.elements import Unusable
 from fedct.dicom.pair_series import matching_slices
-from fedct.dicom.read_volume import read_volume_headers, read_volume_slice
+from fedct.dicom.read_pixels import read_stored
+from fedct.dicom.read_volume import read_volume_headers
 from fedct.dicom.series import Series, refusing
 from fedct.dicom.stacks import positions_mm
 from fedct.dicom.volume_names import mask_beside
@@ -30,4 +31,4 @@ class Mask:
         if not self.path:
             return hu
         with refusing(self.path):
-            return np.where(read_volume_slice(self._headers[index], in_hu=False) > 0, hu, np.float32(np.nan))
+            return np.where(read_stored(self._headers[index], in_hu=False) > 0, hu, np.float32(np.nan))

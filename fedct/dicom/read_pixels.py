@@ -15,13 +15,13 @@ from fedct.dicom.pixel_coding import Stored
 from fedct.dicom.read_volume import read_volume_slice, volume_stamp
 
 
-def read_stored(header: Header) -> Stored:
+def read_stored(header: Header, *, in_hu: bool = True) -> Stored:
     """(rows, columns) values, before rescaling: integers, unless a volume holds others. Raises Unusable."""
     try:
         if header.shared.storage.syntax != VOLUME:
             return _read_frame(header)
         _require_unchanged(header, volume_stamp(header.file))
-        return read_volume_slice(header)
+        return read_volume_slice(header, in_hu=in_hu)
     except OSError as error:
         raise Unusable(f"cannot be read ({error.strerror})") from None
 

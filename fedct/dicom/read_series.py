@@ -206,7 +206,7 @@ def _decodable(
 ) -> list[Header]:
     def is_checked(header: Header) -> bool:
         if header.shared.storage.syntax == VOLUME:
-            return not header.frame  # it is read whole, so its first slice speaks for it
+            return not header.frame  # it is checked whole, so its first slice speaks for it
         return decode == "all" and needs_decoding(header)
 
     if decode == "nothing":

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedct.core.protocol import Protocol
-from fedct.dicom.elements import Stamp, Unusable, decoding, stamp
+from fedct.dicom.elements import DAMAGED, Stamp, Unusable, decoding, stamp
 from fedct.dicom.header import (
     CONE_BEAM_MARK,
     RESEARCH_LABEL,
@@ -26,12 +26,15 @@ from fedct.dicom.header import (
     require_sane_size,
 )
 from fedct.dicom.pixel_coding import PADDING_CEILING_HU, PixelCoding, Stored
-from fedct.dicom.volume_file import LPS_TO_RAS, describe_volume, is_nifti, require_whole
+from fedct.dicom.volume_file import VolumeFile, describe_volume, is_nifti, is_utf8, require_whole
 from fedct.dicom.volume_names import is_cone_beam
 
 HIGHEST_MINIMUM_HU = -20.0  # air, fat or noise takes every CT below this
 # For slices across x, y and z: the patient's direction down a column and along a row, as scanners store them.
 _USUAL_DIRECTIONS = np.array([[[0, 0, -1], [0, 1, 0]], [[0, 0, -1], [1, 0, 0]], [[0, 1, 0], [1, 0, 0]]])
+
+Voxels = Any
+"""On the file's three axes: an array, or nibabel's proxy for one, which reads the part that is indexed."""
 
 
 @dataclass(frozen=True)
@@ -109,47 +112,65 @@ def read_volume_headers(file: str) -> list[Header]:
 
 
 def read_volume_slice(header: Header, *, in_hu: bool = True) -> Stored:
-    slices, lowest = _slices(header.file, header.stamp)
-    coding = header.shared.coding
+    voxels, slicing, lowest = _open(header.file, header.stamp)
+    coding, frame = header.shared.coding, header.frame or 0
     if in_hu and not coding.slope * lowest + coding.intercept <= HIGHEST_MINIMUM_HU:
         raise Unusable(
             f"not in HU: nothing in it is below {HIGHEST_MINIMUM_HU:g}, as air and fat are. "
             "If its values are shifted, give their offset in the manifest"
         )
-    return slices[header.frame]
+    slab = tuple(slice(frame, frame + 1) if axis == slicing.axes[0] else slice(None) for axis in range(3))
+    try:  # not `decoding`, whose filter of warnings is unsafe while two threads read slices
+        return slicing.view(voxels[slab])[0]
+    except ValueError:
+        raise Unusable(DAMAGED) from None
 
 
 @lru_cache(maxsize=3)  # a scan, its reference and their mask
-def _slices(file: str, stamp: Stamp) -> tuple[NDArray[Any], float]:
-    """All of a volume, and its lowest value but for padding."""
+def _open(file: str, stamp: Stamp) -> tuple[Voxels, Slicing, float]:
+    """A volume that has been checked throughout, and its lowest value but for padding."""
     volume = describe_volume(file)
+    slicing = Slicing.of(volume.shape, volume.affine)
     with decoding():
         require_whole(volume)
-    with warnings.catch_warnings(action="ignore"):  # about the libraries' own deprecations
-        import itk
-        from monai.data import ITKReader, NibabelReader
+        voxels = _nifti_voxels(file, volume, slicing) if is_nifti(file) else _meta_image_voxels(file, volume)
+        return voxels, slicing, _lowest(voxels)
 
-        with decoding():
-            # A mapped file that is cut short meanwhile would kill the process.
-            reader = NibabelReader(mmap=False) if is_nifti(file) else ITKReader(imageio=itk.MetaImageIO.New())
-            voxels, facts = reader.get_data(image := reader.read(file))
-            voxels = np.array(
-                voxels.reshape(volume.shape), copy=not is_nifti(file) or None
-            )  # ITK's is a view
-            del image
-    axes = min(3, len(facts["affine"]) - 1)
-    if not is_nifti(file) and not np.allclose(
-        facts["affine"][:axes, [*range(axes), -1]],
-        (LPS_TO_RAS @ volume.affine)[:axes, [*range(axes), -1]],
-        atol=1e-3,
+
+def _nifti_voxels(file: str, volume: VolumeFile, slicing: Slicing) -> Voxels:
+    """They stay on disk if each slice lies there in one piece."""
+    import nibabel
+
+    image: Any = nibabel.load(file, mmap=False)  # a mapped file that is cut short would kill the process
+    on_disk = image.dataobj.reshape(volume.shape)
+    return on_disk if slicing.axes[0] == 2 and not volume.compressed else np.asarray(on_disk)
+
+
+def _meta_image_voxels(file: str, volume: VolumeFile) -> Voxels:
+    import SimpleITK as sitk
+
+    if not is_utf8(file):
+        raise Unusable("the path of a MetaImage must be valid UTF-8; rename it")
+    image = sitk.ReadImage(file, imageIO="MetaImageIO")
+    count = image.GetDimension()
+    axes = min(3, count)
+    steps_mm = np.reshape(image.GetDirection(), (count, count)) * image.GetSpacing()
+    if not (
+        np.allclose(steps_mm[:axes, :axes], volume.affine[:axes, :axes], atol=1e-3)
+        and np.allclose(image.GetOrigin()[:axes], volume.affine[:axes, 3], atol=1e-3)
     ):
         raise Unusable("its header gives its geometry in conflicting ways")
-    lowest, highest = (float(extreme.reduce(voxels, None)) for extreme in (np.fmin, np.fmax))
-    if not max(-lowest, highest) < 1e30:
+    return sitk.GetArrayFromImage(image).T.reshape(volume.shape)
+
+
+def _lowest(voxels: Voxels) -> float:
+    def planes() -> Iterator[Stored]:
+        return (voxels[:, :, index] for index in range(voxels.shape[2]))
+
+    extremes = np.array([(np.fmin.reduce(plane, None), np.fmax.reduce(plane, None)) for plane in planes()])
+    lowest, highest = (extreme.reduce(extremes, None) for extreme in (np.fmin, np.fmax))
+    if not max(-float(lowest), float(highest)) < 1e30:
         raise Unusable("holds values that are not finite")
     if lowest <= PADDING_CEILING_HU:
-        lowest = min(
-            float(part.min(where=part > PADDING_CEILING_HU, initial=voxels.dtype.type(highest)))
-            for part in voxels.T
-        )
-    return Slicing.of(volume.shape, volume.affine).view(voxels), lowest
+        lowest = min(plane.min(where=plane > PADDING_CEILING_HU, initial=highest) for plane in planes())
+    return float(lowest)

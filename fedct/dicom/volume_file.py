@@ -46,6 +46,11 @@ def is_nifti(name: str) -> bool:
     return name.lower().endswith(NIFTI_SUFFIXES)
 
 
+def is_utf8(path: str) -> bool:
+    """SimpleITK aborts the process on any other path."""
+    return path.encode(errors="replace").decode() == path
+
+
 def describe_volume(file: str) -> VolumeFile:
     """Raises Unusable, and OSError."""
     with decoding():

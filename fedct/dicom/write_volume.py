@@ -1,6 +1,5 @@
 """Writes a derived series as a NIfTI or MetaImage volume."""
 
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -40,11 +39,10 @@ def write_volume(source: Series, slices_hu: Iterable[Hu], path: Path, derivation
         slices = slicing.view(voxels)
         slices[header.frame if source.is_volume else index] = as_short(hu) if voxels.dtype == np.int16 else hu
     note = " ".join([*derivation.marks(source), f"{RESEARCH_LABEL}.", derivation.description])
-    with warnings.catch_warnings(action="ignore"):  # about the libraries' own deprecations
-        if is_nifti(path.name):
-            _save_nifti(voxels, LPS_TO_RAS @ affine, note, path, source)
-        else:
-            _save_meta_image(voxels, LPS_TO_RAS @ affine, note, path)
+    if is_nifti(path.name):
+        _save_nifti(voxels, LPS_TO_RAS @ affine, note, path, source)
+    else:
+        _save_meta_image(voxels, affine, note, path)
 
 
 def as_short(hu: Hu) -> Hu:
@@ -81,9 +79,8 @@ def _save_nifti(
     voxels: NDArray[Any], affine: NDArray[np.float64], note: str, path: Path, source: Series
 ) -> None:
     import nibabel
-    from monai.data import NibabelWriter
 
-    image = NibabelWriter.create_backend_obj(voxels, affine, voxels.dtype)
+    image = nibabel.Nifti1Image(voxels, affine)
     image.set_sform(affine, "scanner")
     image.set_qform(affine, "scanner")
     image.header.set_xyzt_units("mm")
@@ -98,9 +95,11 @@ def _save_nifti(
 
 
 def _save_meta_image(voxels: NDArray[Any], affine: NDArray[np.float64], note: str, path: Path) -> None:
-    import itk
-    from monai.data import ITKWriter
+    import SimpleITK as sitk
 
-    image = ITKWriter.create_backend_obj(voxels, None, affine, voxels.dtype)
-    image["Description"] = " ".join(note.encode("ascii", "replace").decode().split())
-    itk.imwrite(image, str(path))
+    image, spacing_mm = sitk.GetImageFromArray(voxels.T), np.linalg.norm(affine[:3, :3], axis=0)
+    image.SetSpacing(spacing_mm.tolist())
+    image.SetDirection((affine[:3, :3] / spacing_mm).flatten().tolist())
+    image.SetOrigin(affine[:3, 3].tolist())
+    image.SetMetaData("Description", " ".join(note.encode("ascii", "replace").decode().split()))
+    sitk.WriteImage(image, path)

@@ -11,7 +11,7 @@ from fedct.dicom.derivation import Derivation
 from fedct.dicom.read_series import Found, find_series
 from fedct.dicom.series import Series, UnusableImage
 from fedct.dicom.stacks import Skipped
-from fedct.dicom.volume_file import VOLUME_SUFFIXES, is_volume
+from fedct.dicom.volume_file import META_SUFFIXES, VOLUME_SUFFIXES, is_utf8, is_volume
 from fedct.dicom.write_series import write_derived
 from fedct.dicom.write_volume import write_volume
 from fedct.errors import InputError
@@ -43,6 +43,8 @@ def check_output(output: Path) -> None:
             f"Cannot write {output}. Name a folder, or end in {', '.join(VOLUME_SUFFIXES)} or .dcm."
         )
     require_unused(output, folder=not _is_one_file(output))
+    if name.endswith(META_SUFFIXES) and not is_utf8(str(output.absolute())):
+        raise InputError(f"The path of a MetaImage must be valid UTF-8, and {output} is not. Name another.")
     if name.endswith(".mhd"):
         if "%" in str(output.absolute()):  # ITK would take it for a pattern of file names
             raise InputError(

@@ -1,8 +1,13 @@
-"""NIfTI and MetaImage, with SimpleITK as the outside reader and writer."""
+"""NIfTI and MetaImage, with SimpleITK as the outside reader and writer.
+
+fedct uses it for MetaImage too, so there MONAI and ITK's own wrappers give a second opinion.
+"""
 
 import gzip
+import os
 import subprocess
 import sys
+import tracemalloc
 import zlib
 
 import nibabel
@@ -73,6 +78,59 @@ def test_an_identity_model_returns_any_volume_with_its_values_and_geometry(tmp_p
     np.testing.assert_array_equal(sitk.GetArrayFromImage(after), hu)
     assert_same_geometry(before, after)
     assert only_series(output).denoised and not only_series(source).denoised
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("suffix", [".mha", ".mhd"])
+def test_monai_and_fedct_read_each_others_metaimage(tmp_path, identity_model, suffix):
+    from monai.data import ITKReader, ITKWriter
+
+    affine = nibabel.affines.from_matvec(Rotation.random(rng=0).as_matrix() * [0.5, 0.5, 3], [-10, 20, 30])
+    writer = ITKWriter(np.int16)
+    writer.set_data_array(HU.T, channel_dim=None)
+    writer.set_metadata({"affine": affine}, resample=False)
+    writer.write(tmp_path / f"a{suffix}")
+    for name in ("b.nii", f"c{suffix}"):
+        denoise(tmp_path / f"a{suffix}", tmp_path / name, model=identity_model)
+    nifti, reader = nibabel.load(tmp_path / "b.nii"), ITKReader()
+    voxels, facts = reader.get_data(_kept := reader.read(tmp_path / f"c{suffix}"))  # the voxels are a view
+    for found_hu, found_affine in ((nifti.dataobj, nifti.affine), (voxels, facts["affine"])):
+        np.testing.assert_array_equal(found_hu, HU.T)
+        np.testing.assert_allclose(found_affine, affine, atol=1e-5)
+
+
+def test_volumes_need_neither_of_the_libraries_that_take_seconds_to_load(tmp_path):
+    code = """import pathlib, sys; sys.modules.update(monai=None, itk=None, torch=None)
+from fedct.dicom.derivation import Derivation
+from fedct.dicom.read_series import find_series
+from fedct.dicom.write_volume import write_volume
+for path in map(pathlib.Path, sys.argv[1:]):
+    (series,) = find_series(path).series
+    write_volume(series, series.volume().hu, path.with_stem("b"), Derivation("copy", "A copy."))"""
+    paths = [write_volume(tmp_path / name) for name in ("a.nii", "a.mha")]
+    subprocess.run([sys.executable, "-c", code, *paths], check=True, timeout=60)
+
+
+def test_an_uncompressed_nifti_is_read_by_slice_and_not_once_it_has_changed(tmp_path):
+    hu = np.tile(HU, (40, 10, 10))
+    series = only_series(path := write_volume(tmp_path / "a.nii", hu))
+    tracemalloc.start()
+    last_hu, (_, peak_bytes) = series.read(-1), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    np.testing.assert_array_equal(last_hu, hu[-1])
+    assert peak_bytes < hu.nbytes / 10
+    os.truncate(path, 1000)
+    with pytest.raises(InputError, match="changed while"):
+        series.read(-1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs names that are not UTF-8")
+def test_a_path_that_simpleitk_cannot_take_is_refused(tmp_path, identity_model):
+    latin = tmp_path / os.fsdecode(b"Zo\xeb.mha")
+    with pytest.raises(InputError, match="UTF-8"):
+        denoise(write_volume(tmp_path / "a.mha"), latin, model=identity_model)
+    with pytest.raises(InputError, match="UTF-8"):
+        only_series((tmp_path / "a.mha").rename(latin)).volume()
 
 
 @pytest.mark.parametrize("seed", range(6))
