@@ -67,6 +67,7 @@ class Gradients:
         self._replay = Replay(max((one.after_batches for one in offered), default=0) + WARM_UP_CALLS)
         self._state = [*method.parameters(), *method.buffers()]
         self._rng = torch.Generator(device)  # a recording is tied to one
+        self._part_size = 0
 
     def of(self, objective: int, batch: SlicePairs, rng: torch.Generator, step: int, rows: range) -> Gradient:
         """What these rows add to the batch's gradient.
@@ -94,6 +95,9 @@ class Gradients:
             return Gradient(loss, values)
 
         def in_parts_of(size: int) -> Gradient:
+            if size != self._part_size:  # after running out of memory, most likely
+                self.release()
+                self._part_size = size
             parts = (rows[start : start + size] for start in range(0, len(rows), size))
             gradients = (
                 self._shortcuts.run(
@@ -109,6 +113,10 @@ class Gradients:
         if not rows:
             return Gradient(torch.zeros((), device=self.device), [None] * len(chosen.parameters))
         return self._portions.fitted(shape, in_parts_of)
+
+    def release(self) -> None:
+        """Give the device's memory back, for scoring."""
+        self._replay.release()
 
     def _backward(self, objective: Objective, batch: SlicePairs, whole: int) -> list[Tensor | None]:
         """The loss, then its gradient by parameter."""

@@ -142,6 +142,7 @@ class Trainer:
             if (step % _CHECK_EVERY_STEPS == 0 or step == steps[-1]) and not losses[0].isfinite():
                 raise FedctError(f"Training diverged by step {step}. Lower training.learning_rate.")
             yield losses[0]
+        self._gradients.release()
 
     def _step(
         self,

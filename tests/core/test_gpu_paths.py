@@ -314,3 +314,20 @@ def test_a_gpu_that_really_runs_out_of_memory_trains_on(caplog):
     with gpu_memory(1e9):
         losses, change = trained(model(width=64), patch_px=256, batch_size=32)
     assert "out of memory" in caplog.text and losses.isfinite().all() and change.any()
+
+
+@needs_gpu
+def test_a_graph_that_does_not_fit_is_left_out(caplog):
+    rng, runner = torch.Generator(GPU), replay.Replay()
+
+    def draw():
+        value = torch.rand(4, generator=rng, device=GPU)
+        if torch.cuda.is_current_stream_capturing():
+            torch.empty(2**45, device=GPU)
+        return [value]
+
+    rng.manual_seed(0)
+    wanted = [draw()[0].tolist() for _ in range(6)]
+    rng.manual_seed(0)
+    assert [runner.run(0, draw, rng=rng)[0].tolist() for _ in range(6)] == wanted
+    assert caplog.text.count("without a CUDA graph") == 1
