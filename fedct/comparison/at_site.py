@@ -20,8 +20,8 @@ from fedct.core.inference import Blend, Restorer
 from fedct.core.protocol import Protocol
 from fedct.errors import FedctError, InputError
 from fedct.federation.connection_faults import DistrustError, RefusedError, UnreachableError
-from fedct.federation.messages import Baseline, Compared, Comparison, Role
-from fedct.federation.outbox import keep_to_send, send_kept_reports
+from fedct.federation.messages import Baseline, Compared, Role
+from fedct.federation.outbox import KeptComparison, keep_to_send, send_kept_reports
 from fedct.federation.records import locked
 from fedct.federation.site_privacy import require_ledgers
 from fedct.federation.site_state import SiteSettings, SiteState
@@ -87,13 +87,14 @@ def compare_site(
         private_folder(state.folder.path / "reports"), busy=f"{name} is already comparing. Let that finish."
     ):
         for model in models:
-            kind, (one, pictures) = model.method.name, comparer.compare(model, share_model, wait_s)
-            sent = Comparison(
+            kind, (one, pictures, left_out) = model.method.name, comparer.compare(model, share_model, wait_s)
+            sent = KeptComparison(
                 model_id=model.id,
                 patients=one.patients,
                 window_hu=DEFAULT_WINDOW_HU,
                 scores=dict(one.scores),
                 visitors=dict(one.visitors),
+                left_out=left_out,
             )
             results[kind], kept[kind] = one, keep_to_send(state, kind, sent)
             sections += [report.section(kind, [one], report.chart([one])), pictures]
@@ -111,7 +112,8 @@ class _Comparer:
         self._state, self._settings, self._device, self._progress = state, settings, device, progress
         self.problems: list[str] = []
 
-    def compare(self, federated: Model, share_model: bool, wait_s: float) -> tuple[SiteResults, Section]:
+    def compare(self, federated: Model, share_model: bool, wait_s: float) -> tuple[SiteResults, Section, int]:
+        """With how many held-out patients it leaves out."""
         state, settings, device = self._state, self._settings, self._device
         data = state.data(settings, federated.method.degradation, device, self._progress)
         travel = Travel(state.endpoint(settings), state.folder.name, federated)
@@ -148,7 +150,7 @@ class _Comparer:
         results = SiteResults(
             state.folder.name, bool(data.training), patients, DEFAULT_WINDOW_HU, compared, visitors
         )
-        return results, _pictures(held_out, applied)
+        return results, _pictures(held_out, applied), data.held_out_patients - patients
 
     def _models(
         self, federated: Model, own: Model | None, held_out: list[HeldOut]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedct.federation.connection_faults import DistrustError, RefusedError, UnreachableError
 from fedct.federation.messages import Comparison, Report
-from fedct.federation.records import locked
+from fedct.federation.records import Fields, locked
 from fedct.federation.site_state import SiteSettings, SiteState
 from fedct.storage.home import private_folder
 
@@ -14,7 +14,17 @@ log = logging.getLogger(__name__)
 _COMPARISON = "-comparison"
 
 
-def keep_to_send(state: SiteState, method: str, scores: Report | Comparison) -> str:
+class _Kept(Fields):
+    left_out: int = 0  # held-out patients whom the study's other scores cover, and these do not
+
+
+class KeptReport(Report, _Kept): ...
+
+
+class KeptComparison(Comparison, _Kept): ...
+
+
+def keep_to_send(state: SiteState, method: str, scores: KeptReport | KeptComparison) -> str:
     """Returns the name under which `send_kept_reports` gives its status."""
     name = method + _COMPARISON * isinstance(scores, Comparison)
     with locked(private_folder(state.outbox)):
@@ -31,11 +41,15 @@ def send_kept_reports(state: SiteState, settings: SiteSettings) -> dict[str, str
 def _send(state: SiteState, settings: SiteSettings, path: Path) -> str:
     """The site's policy is applied here, so it holds for a kept report even if it was tightened since."""
     status, method = "withheld", path.stem.removesuffix(_COMPARISON)
-    scores = Report.read(path) if method == path.stem else Comparison.read(path)
-    if isinstance(scores, Report):
-        kind, reason = "calibrated", settings.withholds("calibrated_scores", scores.scores.patients)
+    kept = KeptReport.read(path) if method == path.stem else KeptComparison.read(path)
+    values = kept.model_dump(exclude={"left_out"})
+    scores: Report | Comparison
+    if isinstance(kept, Report):
+        kind, scores = "calibrated", Report(**values)
+        reason = settings.withholds("calibrated_scores", kept.scores.patients, kept.left_out)
     else:
-        kind, reason = "compared", settings.withholds("comparison_scores", scores.patients)
+        kind, scores = "compared", Comparison(**values)
+        reason = settings.withholds("comparison_scores", kept.patients, kept.left_out)
     if reason:
         log.warning("The %s scores of %s stay at this site: %s", kind, method, reason)
     else:

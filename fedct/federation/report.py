@@ -6,8 +6,8 @@ from typing import Any
 
 from fedct.core.hardware import choose_device
 from fedct.errors import InputError
-from fedct.federation.messages import HeldOutScores, Report
-from fedct.federation.outbox import keep_to_send, send_kept_reports
+from fedct.federation.messages import HeldOutScores
+from fedct.federation.outbox import KeptReport, keep_to_send, send_kept_reports
 from fedct.federation.site_policy import quality
 from fedct.federation.site_state import SiteState
 from fedct.federation.study import figures
@@ -46,10 +46,11 @@ def report_scores(
     scored = []
     for model in models:
         data = state.data(settings, model.method.degradation, device, progress, scoring_only=True)
-        scored.append((model, score_calibrated(state.folder, model, data.held_out, device)))
+        scores = score_calibrated(state.folder, model, data.held_out, device)
+        scored.append((model, scores, data.held_out_patients - scores.patients))
     preferences.write(state.preferences)
     results = {}
-    for model, scores in scored:
+    for model, scores, left_out in scored:
         shared = HeldOutScores(
             patients=scores.patients,
             window_hu=scores.window_hu,
@@ -57,7 +58,9 @@ def report_scores(
             restored=quality(scores.uncalibrated),
             calibrated=quality(scores.calibrated),
         )
-        keep_to_send(state, model.method.name, Report(model_id=model.id, scores=shared))
+        keep_to_send(
+            state, model.method.name, KeptReport(model_id=model.id, scores=shared, left_out=left_out)
+        )
         values = {key.removeprefix("report_"): value for key, value in figures(shared).items()}
         results[model.method.name] = values | {
             "window_hu": list(shared.window_hu),

@@ -115,7 +115,7 @@ def check_site(
             settings.require_cohort(loaded.training_patients)
             slices, held_out = sites_data[kind] = (
                 loaded.training_slices,
-                len({one.patient for one in loaded.held_out}),
+                loaded.held_out_patients,
             )
             lines.append(
                 f"For {kind.replace('_', '-')} CT, {loaded.training_patients} patient(s) train with {slices} "

@@ -111,8 +111,8 @@ class SitePolicy:
 
     # What the site reports
 
-    def withholds(self, kind: Shared, patients: int) -> str | None:
-        """Why scores over this many patients must stay, if they must."""
+    def withholds(self, kind: Shared, patients: int, left_out: int = 0) -> str | None:
+        """Why scores over this many patients must stay, if they must. `left_out` more are held out."""
         if self.privacy:
             return "they are exact, and so outside its privacy guarantee."
         if kind not in self.share:
@@ -123,6 +123,12 @@ class SitePolicy:
             )
             return (
                 f"they cover {patients} held-out patient(s), and its minimum is {self.min_patients}. {advice}"
+            )
+        if 0 < left_out < self.min_patients:
+            return (
+                f"they leave out {left_out} held-out patient(s) on whom it calibrated, whose own scores would follow "
+                "from the difference to its other means. Calibrate on one who is not held out, or add --min-patients "
+                f"{left_out}."
             )
         return None
 

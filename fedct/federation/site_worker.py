@@ -83,7 +83,7 @@ class SiteWorker:
                 Budget(self._state.folder, self._policy.privacy).require_hope(self._data.training_patients)
             if reason := self._policy.withholds(
                 "final_scores" if self._policy.evaluate_only else "round_scores",
-                len({one.patient for one in self._data.held_out}),
+                self._data.held_out_patients,
             ):
                 log.warning("Held-out scores stay at this site: %s", reason)
         return self._data

@@ -78,6 +78,10 @@ class SiteData:
         return len(self.training)
 
     @property
+    def held_out_patients(self) -> int:
+        return len({one.patient for one in self.held_out})
+
+    @property
     def training_series(self) -> list[CachedSeries]:
         return [one for own in self.training.values() for one in own]
 
@@ -203,7 +207,7 @@ def load_site_data(
         "%s. Training patients: %d, with %d of their %d slices (real pairs: %d series; simulated %s: %d). "
         "Held-out patients: %d.",
         *(folder, data.training_patients, data.training_slices, available, pairs),
-        *(prepare, len(data.training_series) - pairs, len({one.patient for one in data.held_out})),
+        *(prepare, len(data.training_series) - pairs, data.held_out_patients),
     )
     return data
 

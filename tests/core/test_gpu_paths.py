@@ -280,7 +280,7 @@ def test_a_gpu_that_really_runs_out_of_memory_goes_on(caplog):
 
 
 def trained(method, patch_px=16, batch_size=4, at_once=None):
-    """The losses and the change to the weights, over two rounds between which the weights move in memory."""
+    """The losses and the change to the weights, over two rounds. In the first, the weights move in memory."""
     settings = replace(load_recipe(method.name, "tiny").training, steps=16, batch_size=batch_size)
     trainer, patches = (
         Trainer(method, method.stages()[0], settings, GPU, 0),
@@ -289,9 +289,11 @@ def trained(method, patch_px=16, batch_size=4, at_once=None):
     if at_once:
         trainer._gradients._portions._most[2 * method.context_slices + 1, patch_px, patch_px] = at_once
     start = torch.cat([value.detach().flatten() for value in method.parameters()])
-    losses = list(trainer.run(patches, range(8)))
-    for value in method.parameters():
-        value.data = 0.99 * value.data
+    losses = []
+    for loss in trainer.run(patches, range(8)):
+        losses.append(loss)
+        for value in method.parameters() if len(losses) == 5 else ():
+            value.data = 0.99 * value.data
     losses += trainer.run(patches, range(8, 16), proximal_weight=0.1)
     return torch.stack(losses), torch.cat([value.detach().flatten() for value in method.parameters()]) - start
 

@@ -261,6 +261,18 @@ def test_a_withdrawn_or_revoked_model_is_handed_out_no_more(study):
     compared(study, lambda sites: list(sites["guest"]["models_of_others"]) == ["east"])
 
 
+def test_no_patient_is_singled_out_by_the_difference_of_two_means(study, scans, tmp_path):
+    """The study has the guest's mean over five patients. Calibrating on one of them leaves four to score."""
+    series, log = find_series(scans).series[0], state("guest").sent
+    simulate(series, tmp_path / "low", 0.25)
+    calibrate(find_series(tmp_path / "low").series[0].paths[1], series.paths[1], site="guest")
+    before, report = len(log.read()), report_scores("guest")["corediff"]
+    assert (report["status"], report["patients"]) == ("withheld", 4) and len(log.read()) == before
+    result = compare_site("guest")
+    assert (result.status["corediff"], result.methods["corediff"].patients) == ("withheld", 4)
+    assert report_scores("guest", {"min_patients": 1})["corediff"]["status"] == "sent"
+
+
 def test_without_the_coordinator_a_site_still_gets_its_answer(study):
     study.process.kill(), study.process.wait()
     assert remove_personal("east") == ["corediff"]
