@@ -63,13 +63,16 @@ def default_settings(bench):
 
 
 def starter(bench):
-    slices, red_cnn = bench.sizes.slices, bench.untrained("redcnn", "paper")
+    slices = bench.sizes.slices
     job, ours = f"Denoise, starter, {slices} slices", denoise_command(bench, slices).per(slices)
     yield Row(job, ours, **_authors_way(bench, ()), least_ratio=100, notes="A slice; the whole command")
-    fast = denoised(bench, red_cnn, bench.copies(_FEW_SLICES))
-    beside = f"RED-CNN by fedct, {fast.found['precision']}"
-    yield Row("The same", ours, fast.per(_FEW_SLICES), beside, least_ratio=1)
-    yield Row("The same", ours, **_plain(bench, red_cnn, 1, (), "RED-CNN, plain float32"), least_ratio=1)
+    for preset, count in (("paper", _FEW_SLICES), ("compact", 10 * _FEW_SLICES)):
+        red_cnn, name = bench.untrained("redcnn", preset), f"RED-CNN `{preset}`"
+        fast = denoised(bench, red_cnn, bench.copies(count))
+        yield Row(
+            "The same", ours, fast.per(count), f"{name} by fedct, {fast.found['precision']}", least_ratio=1
+        )
+        yield Row("The same", ours, **_plain(bench, red_cnn, 1, (), f"{name}, plain float32"), least_ratio=1)
 
 
 def evidence(bench):
