@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 
 from fedct.comparison.travel import Travel
-from fedct.config import Recipe, build_method, load_recipe
+from fedct.config import Recipe, build_method
 from fedct.core.methods.method import Method
 from fedct.federation.messages import Privacy
 from fedct.federation.site_state import SiteSettings
@@ -18,7 +18,7 @@ from fedct.storage.home import SiteFolder
 from fedct.storage.model_file import Model, load_model, save_model
 from fedct.workflows.holdings import recipe_of
 from fedct.workflows.privacy_budget import Budget
-from fedct.workflows.public_base import public_base
+from fedct.workflows.public_base import at_preset_length, public_base
 from fedct.workflows.site_data import SiteData
 from fedct.workflows.stages import train_stages
 
@@ -59,19 +59,11 @@ class OwnModel:
             from fedct.workflows.private_stages import train_privately  # Opacus is slow to import
 
             budget = Budget(self.site, privacy)
-            budget.admit(data.training)
-            budget.require_hope(data.training_patients)
-            plan = budget.plan(
-                "", data.training_patients, max(privacy.steps, len(self.federated.method.stages()))
-            )
+            plan = budget.plan_alone(data.training, len(self.federated.method.stages()))
             log.info("For a model that may travel: %s", plan)
-            training = replace(
-                recipe.training, steps=load_recipe(recipe.method, recipe.preset).training.steps
-            )
-            method = (
-                initial or public_base(replace(recipe, training=training), self.device, self.progress).method
-            )
-            spent = train_privately(method, data, training, budget, plan, self.device, self.progress)
+            recipe = at_preset_length(recipe)
+            method = initial or public_base(recipe, self.device, self.progress).method
+            spent = train_privately(method, data, recipe.training, budget, plan, self.device, self.progress)
             return method, {"privacy": asdict(spent)}
 
         model = self._kept("private", train)

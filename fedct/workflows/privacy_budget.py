@@ -120,6 +120,12 @@ class Budget:
             *(settings.epsilon, settings.delta, patients * self._signal(noise, steps)),
         )
 
+    def plan_alone(self, patients: Collection[str], stages: int) -> PrivacyPlan:
+        """Admit the patients and plan a training outside any study, with at least a step for each stage."""
+        self.admit(patients)
+        self.require_hope(len(patients))
+        return self.plan("", len(patients), max(self.settings.steps, stages))
+
     def noise_for(self, study: str, steps: int) -> float:
         """The set one, the one that this study began with, or the least that its steps allow. No patient affects it."""
         charges = self._charges()

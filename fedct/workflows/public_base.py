@@ -1,12 +1,12 @@
 """Generated patients, and a model that has seen no others, for private training to start from."""
 
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import filelock
 import torch
 
-from fedct.config import Recipe, build_method
+from fedct.config import Recipe, build_method, load_recipe
 from fedct.core.protocol import Degradation
 from fedct.progress import Progress, silent
 from fedct.storage.cache import key_of
@@ -33,6 +33,12 @@ def public_base(recipe: Recipe, device: torch.device, progress: Progress = silen
         provenance = {"preset": recipe.preset, "training": asdict(recipe.training), "public": True}
         save_model(path, method, provenance, replace=True)
     return load_model(path)
+
+
+def at_preset_length(recipe: Recipe) -> Recipe:
+    """A study's recipe, for a base: the study's own length may be a few rounds, which would make a poor one."""
+    steps = load_recipe(recipe.method, recipe.preset).training.steps
+    return replace(recipe, training=replace(recipe.training, steps=steps))
 
 
 def public_data(degradation: Degradation, device: torch.device, progress: Progress = silent) -> SiteData:

@@ -119,9 +119,7 @@ def train(
         "dose_fraction": data_settings.dose_fraction,
     }
     if budget:
-        budget.admit(scans.training)
-        budget.require_hope(scans.training_patients)
-        plan = budget.plan("", scans.training_patients, max(budget.settings.steps, len(model.stages())))
+        plan = budget.plan_alone(scans.training, len(model.stages()))
         log.info("%s", plan)
         start = _private_start(start, recipe, chosen_device, progress)
         model, began_s, steps = start.method, time.monotonic(), plan.steps
