@@ -14,7 +14,7 @@ from torch import Tensor
 from fedct.core.hounsfield import AIR_HU, BODY_HU, WATER_PER_MM
 from fedct.core.imaging import resized
 from fedct.core.physics.low_dose import Scanner, missing_noise, smooth_kernel, with_noise
-from fedct.core.physics.projector import BackProjector, project
+from fedct.core.physics.projector import BackProjector, above_air_hu, project, square_density
 
 _COARSE_PX = 48
 _ANGLE_BINS = 1 << 15
@@ -70,15 +70,14 @@ def degrade(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """(B, 1, H, W) slices with all errors, the same with the smooth ones alone, and the field of view."""
     rows, columns = hu.shape[-2:]
-    size = max(rows, columns)
-    top, left = (size - rows) // 2, (size - columns) // 2
-    density = (hu.nan_to_num(AIR_HU).clamp(AIR_HU, 3000) - AIR_HU) / 1000
-    square = F.pad(density, (left, size - columns - left, top, size - rows - top))
+    square, crop = square_density(hu)
     coarse = torch.cat(
         [_scatter_hu(square, pixel_mm, scanner), resized(scanner.gain, _COARSE_PX, enlarging="bicubic")], 1
     )
-    scatter_hu, gain = resized(coarse, size)[..., top : top + rows, left : left + columns].split(1, dim=1)
-    smooth_hu = torch.addcmul(scatter_hu, gain, density, value=1000) + scanner.offset_hu.view(-1, 1, 1, 1)
+    scatter_hu, gain = resized(coarse, square.shape[-1])[crop].split(1, dim=1)
+    smooth_hu = torch.addcmul(scatter_hu, gain, square[crop], value=1000) + scanner.offset_hu.view(
+        -1, 1, 1, 1
+    )
 
     y, x = (
         (torch.arange(n, device=hu.device) - (n - 1) / 2) * 2 / max(rows, columns) for n in (rows, columns)
@@ -126,7 +125,7 @@ def streaks(hu: Tensor, angles: Tensor) -> Tensor:
     angle, reach, window = _polar(size, device)
     ahead, here, behind = (twice[(angle + n * reach - 1) % _ANGLE_BINS] for n in (1, 0, -1))
     transfer = ((ahead - 2 * here + behind) / reach.square()).float() * window
-    spectrum = torch.fft.rfft2(hu.nan_to_num(AIR_HU).clamp(AIR_HU, 3000) - AIR_HU, (size, size))
+    spectrum = torch.fft.rfft2(above_air_hu(hu), (size, size))
     return torch.fft.irfft2(spectrum * transfer, (size, size))[: hu.shape[0], : hu.shape[1]]
 
 

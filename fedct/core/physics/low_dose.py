@@ -25,7 +25,7 @@ from fedct.core.physics.noise import (
     noise_spectrum,
     patches_at,
 )
-from fedct.core.physics.projector import BackProjector, project
+from fedct.core.physics.projector import BackProjector, project, square_density
 from fedct.core.volume import Volume
 
 _ELECTRONIC_VARIANCE = 10.0
@@ -111,13 +111,10 @@ def with_noise(hu: Tensor, noise_hu: Tensor, floor_hu: Tensor | float) -> Tensor
 def _draw_noise(hu: Tensor, scanner: Scanner, dose_fraction: float, rng: torch.Generator) -> Tensor:
     if dose_fraction == 1:
         return torch.zeros_like(hu)
-    rows, columns = hu.shape[1:]
-    size = max(rows, columns)
-    top, left = (size - rows) // 2, (size - columns) // 2
+    square, crop = square_density(hu)
+    size = square.shape[-1]
     back_project = _back_projector(size, hu.device)
 
-    density = (hu.nan_to_num(AIR_HU).clamp(AIR_HU, 3000) - AIR_HU) / 1000
-    square = F.pad(density, (left, size - columns - left, top, size - rows - top))
     coarse = F.adaptive_avg_pool2d(square, _COARSE_PX)
     paths = project(coarse, _COARSE_VIEWS) * (WATER_PER_MM * scanner.pixel_mm * size / _COARSE_PX)
     photons = scanner.photons * torch.exp(-(1 - _COMPENSATED_SHARE) * paths)
@@ -136,7 +133,7 @@ def _draw_noise(hu: Tensor, scanner: Scanner, dose_fraction: float, rng: torch.G
     rings = back_project.frequency_per_px.cpu().numpy() * PATCH_PX
     kernel = hu.new_tensor(np.interp(rings, range(RINGS), scanner.kernel))
     noise = back_project(error, kernel) * (1000 / (WATER_PER_MM * scanner.pixel_mm))
-    return noise[:, top : top + rows, left : left + columns]
+    return noise[crop]
 
 
 def _without_anatomy(gain: np.ndarray) -> np.ndarray:

@@ -4,10 +4,27 @@ The detector spans the image's diagonal. Views cover half a turn; in view 0 the 
 """
 
 import math
+from types import EllipsisType
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from fedct.core.hounsfield import AIR_HU
+
+
+def above_air_hu(hu: Tensor) -> Tensor:
+    """In proportion to attenuation. Padding counts as air, and metal as dense bone."""
+    return hu.nan_to_num(AIR_HU).clamp(AIR_HU, 3000) - AIR_HU
+
+
+def square_density(hu: Tensor) -> tuple[Tensor, tuple[EllipsisType, slice, slice]]:
+    """(..., H, W) slices relative to water, centred in a square of air; and the index that crops them out again."""
+    rows, columns = hu.shape[-2:]
+    size = max(rows, columns)
+    top, left = (size - rows) // 2, (size - columns) // 2
+    square = F.pad(above_air_hu(hu) / 1000, (left, size - columns - left, top, size - rows - top))
+    return square, (..., slice(top, top + rows), slice(left, left + columns))
 
 
 def project(image: Tensor, views: int) -> Tensor:
