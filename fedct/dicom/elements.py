@@ -45,6 +45,10 @@ class Unusable(Exception):
     series: str | None = None  # set if the file is an image or a report: what it shares with its siblings
 
 
+class Needless(Unusable):
+    """No slice is lost with it: it is another kind of image, or a copy."""
+
+
 @dataclass(frozen=True)
 class Elements:
     values: dict[int, bytes]  # by tag, as stored
@@ -79,7 +83,7 @@ def text(value: bytes | None) -> str:
 
 def require_ct_class(sop_class: str) -> None:
     if sop_class not in CT_CLASSES:
-        raise Unusable(f"not a CT image but {uid_name(sop_class)}")
+        raise Needless(f"not a CT image but {uid_name(sop_class)}")
 
 
 def uid_name(value: str) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fedct.core.protocol import Protocol
-from fedct.dicom.elements import Stamp, Unusable, stamp
+from fedct.dicom.elements import Needless, Stamp, Unusable, stamp
 from fedct.dicom.header import Grid, Header, Identity, Shared, Storage
 from fedct.dicom.pixel_coding import PixelCoding
 from fedct.dicom.read_header import read_dicom_headers
@@ -33,7 +33,7 @@ def _volume_headers(file: str) -> list[Header]:
         raise Unusable("a mask, by its name")
     try:
         if is_other_modality(Path(file)):
-            raise Unusable("not a CT, by its name")
+            raise Needless("not a CT, by its name")
         return read_volume_headers(file)
     except Unusable as reason:
         reason.series = file
@@ -44,7 +44,7 @@ def _volume_headers(file: str) -> list[Header]:
 class _Entry:
     stamp: Stamp
     headers: list[Header]
-    refusal: tuple[str, str | None] | None = None  # the reason, and the series
+    refusal: tuple[str, str | None, bool] | None = None  # the reason, the series, and whether it is needless
     digests: dict[str, tuple[str, list[int]]] = field(
         default_factory=dict
     )  # by frame and intercept, which a manifest can change
@@ -79,12 +79,13 @@ class Index:
             except Unusable as reason:
                 if isinstance(reason.__context__, OSError | MemoryError):  # the next try may work
                     raise
-                entry = _Entry(now, [], (str(reason), reason.series))
+                entry = _Entry(now, [], (str(reason), reason.series, isinstance(reason, Needless)))
             self._learnt = True
         self._seen[file] = entry
         if entry.refusal:
-            refusal = Unusable(entry.refusal[0])
-            refusal.series = entry.refusal[1]
+            words, series, needless = entry.refusal
+            refusal = Needless(words) if needless else Unusable(words)
+            refusal.series = series
             raise refusal
         return entry.headers
 

@@ -14,6 +14,7 @@ from fedct.dicom.decoder import LOSSY_SYNTAXES, MAYBE_LOSSY_SYNTAXES, SYNTAXES
 from fedct.dicom.elements import (
     MAX_HELD_BYTES,
     Elements,
+    Needless,
     Unusable,
     read_elements,
     require_ct_class,
@@ -163,13 +164,13 @@ def _parse_shared(syntax: str, values: tuple[bytes | None, ...]) -> Shared:
     }
     fields = _Fields(present, big_endian=syntax == uid.ExplicitVRBigEndian)
     if fields.text("Modality") not in ("CT", ""):
-        raise Unusable("not a CT image: its Modality is another")
+        raise Needless("not a CT image: its Modality is another")
     image_type = [value.strip() for value in fields.text("ImageType").upper().split("\\")]
     for value in image_type:
         if value in _NOT_SLICES:
-            raise Unusable(_NOT_SLICES[value])
+            raise Needless(_NOT_SLICES[value])
         if _SLAB_PROJECTION.fullmatch(value):
-            raise Unusable("a projection through a slab, not a slice")
+            raise Needless("a projection through a slab, not a slice")
         if value in _OTHER_QUANTITIES and fields.text("RescaleType").upper() != "HU":
             raise Unusable("a map of another quantity than HU")
     if not fields.text("SeriesInstanceUID"):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from fedct.dicom.elements import Unusable
+from fedct.dicom.elements import Needless, Unusable
 from fedct.dicom.files import is_directory_file, list_files, listed_files
 from fedct.dicom.header import VOLUME, Header, Shared
 from fedct.dicom.index import Index
@@ -30,6 +30,14 @@ class Found:
     skipped_series: dict[Path, str] = field(default_factory=dict)  # of those that are images or reports
     manifest: Manifest = field(default_factory=Manifest)
     held_out: set[str] = field(default_factory=set)  # the patients whom the manifest holds out
+    needless: set[tuple[Path, str]] = field(default_factory=set)  # of `skipped`, those that cost no slice
+
+    def skip(self, file: str, reason: Unusable) -> None:
+        self.skipped.append(entry := (Path(file), str(reason)))
+        if reason.series is not None:
+            self.skipped_series[Path(file)] = reason.series
+        if isinstance(reason, Needless):
+            self.needless.add(entry)
 
 
 Decode = Literal["nothing", "volumes", "all"]
@@ -134,10 +142,10 @@ def _gather(files: list[str], found: Found, index: Index, progress: Progress, de
             headers += index.headers(file)
         except Unusable as reason:
             if not file.endswith(MANIFEST_NAME):
-                _skip(file, str(reason), reason.series, found)
+                found.skip(file, reason)
     headers = _amended(headers, found)
     headers = _decodable(headers, index, found, progress, decode)
-    stacks = sorted(build_stacks(headers, index.digest, found.skipped), key=lambda stack: stack[0].file)
+    stacks = sorted(build_stacks(headers, index.digest, found.skip), key=lambda stack: stack[0].file)
     patients = _patients(stacks)
     seen: Counter[str] = Counter()
     for stack, patient in zip(stacks, patients, strict=True):
@@ -174,12 +182,6 @@ def _patients(stacks: list[list[Header]]) -> list[str]:
         for number, stack in enumerate(stacks)
     }
     return list(leading_clues(clues).values())
-
-
-def _skip(file: str, reason: str, series: str | None, found: Found) -> None:
-    found.skipped.append((Path(file), reason))
-    if series is not None:
-        found.skipped_series[Path(file)] = series
 
 
 def _amended(headers: list[Header], found: Found) -> list[Header]:
@@ -219,5 +221,6 @@ def _decodable(
                 index.digest(header)
         except Unusable as reason:
             damaged.add(header.file)
-            _skip(header.file, str(reason), header.shared.series_uid, found)
+            reason.series = header.shared.series_uid
+            found.skip(header.file, reason)
     return [header for header in headers if header.file not in damaged]

@@ -7,7 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median_low
 
-from fedct.dicom.elements import Unusable
+from fedct.dicom.elements import Needless, Unusable
 from fedct.dicom.header import Grid, Header, Shared
 
 SAME_POSITION_MM = 0.02
@@ -17,6 +17,8 @@ _LOSSY_SLACK_HU = 60.0  # over 16 means; 8-bit JPEG moves them by less than half
 _ASSUMED_THICKNESS_MM = 5.0
 
 Skipped = list[tuple[Path, str]]
+Skip = Callable[[str, Unusable], None]
+"""Leaves a file out."""
 Digest = Callable[[Header], tuple[str, list[int]]]
 """A hash of a slice's pixels, and the mean HU of its parts. Raises Unusable."""
 
@@ -29,18 +31,18 @@ _PASS_KEYS: tuple[Callable[[Header], Hashable], ...] = (
 )
 
 
-def build_stacks(headers: Iterable[Header], digest: Digest, skipped: Skipped) -> Iterator[list[Header]]:
-    """Each header ends in one stack or in `skipped`."""
+def build_stacks(headers: Iterable[Header], digest: Digest, skip: Skip) -> Iterator[list[Header]]:
+    """Each header ends in one stack or is skipped."""
     for series in _grouped_by_shared(headers, _series_key):
         grids = _by_grid(series)
         has_stack = any(len(stack) > 1 for stack in grids)
         for stack in grids:
             if has_stack and len(stack) == 1:
-                skipped.append((stack[0].path, "a stray image, on another grid than the rest of its series"))
+                skip(stack[0].file, Needless("a stray image, on another grid than the rest of its series"))
             elif len(places := _by_position(stack)) == len(stack):
                 yield [place[0] for place in places]
             else:
-                yield from _split_passes(_without_copies(places, digest, skipped), skipped)
+                yield from _split_passes(_without_copies(places, digest, skip), skip)
 
 
 def positions_mm(stack: Sequence[Header]) -> list[float]:
@@ -114,15 +116,15 @@ def _by_position(stack: list[Header]) -> list[list[Header]]:
     return places
 
 
-def _without_copies(places: list[list[Header]], digest: Digest, skipped: Skipped) -> list[Header]:
+def _without_copies(places: list[list[Header]], digest: Digest, skip: Skip) -> list[Header]:
     kept = []
     for place in places:
         for rivals in _grouped(place, lambda header: header.acquisition):
-            kept += _distinct(rivals, digest, skipped) if len(rivals) > 1 else rivals
+            kept += _distinct(rivals, digest, skip) if len(rivals) > 1 else rivals
     return kept
 
 
-def _distinct(rivals: list[Header], digest: Digest, skipped: Skipped) -> list[Header]:
+def _distinct(rivals: list[Header], digest: Digest, skip: Skip) -> list[Header]:
     """Pixels decide what is a copy: exports give copies new UIDs, and simulators keep the old ones."""
     distinct: dict[str, Header] = {}
     originals_hu: list[list[int]] = []
@@ -132,16 +134,16 @@ def _distinct(rivals: list[Header], digest: Digest, skipped: Skipped) -> list[He
             if header.shared.storage.lossy and any(
                 math.dist(means_hu, one) < _LOSSY_SLACK_HU for one in originals_hu
             ):
-                raise Unusable("a lossy copy of another file's slice")
+                raise Needless("a lossy copy of another file's slice")
             if distinct.setdefault(exact, header) is not header:
-                raise Unusable("a duplicate of another file's slice")
+                raise Needless("a duplicate of another file's slice")
             originals_hu += [] if header.shared.storage.lossy else [means_hu]
         except Unusable as reason:
-            skipped.append((header.path, str(reason)))
+            skip(header.file, reason)
     return list(distinct.values())
 
 
-def _split_passes(stack: list[Header], skipped: Skipped) -> list[list[Header]]:
+def _split_passes(stack: list[Header], skip: Skip) -> list[list[Header]]:
     if not stack:
         return []
     places = _by_position(stack)
@@ -149,7 +151,8 @@ def _split_passes(stack: list[Header], skipped: Skipped) -> list[list[Header]]:
         return [[place[0] for place in places]]
     for key in _PASS_KEYS:
         if all(len(set(map(key, place))) == len(place) for place in places):
-            return [part for group in _grouped(stack, key) for part in _split_passes(group, skipped)]
+            return [part for group in _grouped(stack, key) for part in _split_passes(group, skip)]
     reason = "one of several different images at one position of its series; put each pass in its own folder"
-    skipped += [(header.path, reason) for place in places if len(place) > 1 for header in place]
-    return _split_passes([place[0] for place in places if len(place) == 1], skipped)
+    for header in (header for place in places if len(place) > 1 for header in place):
+        skip(header.file, Unusable(reason))
+    return _split_passes([place[0] for place in places if len(place) == 1], skip)

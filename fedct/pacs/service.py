@@ -24,7 +24,6 @@ log = logging.getLogger(__name__)
 
 _POLL_S, _DISK_RETRY_S = 0.1, 10.0
 _MOST_ATTEMPTS = 5
-_HARMLESS = ("not a CT", "a scout", "a projection", "a screenshot", "a duplicate", "a lossy copy", "a stray")
 
 
 def serve(settings: PacsSettings, stop: threading.Event | None = None, **denoising: Any) -> None:
@@ -91,7 +90,7 @@ def _pass_of(series: Series, received: list[Series]) -> str:
 def _denoise(job: Path, spool: Spool, new_denoiser: Callable[[], Denoiser]) -> list[str]:
     """Queue a result for each stack. Returns what went wrong with images that should have had one."""
     found = survey(job, decode="all")
-    for line in summary([entry for entry in found.skipped if entry[1].startswith(_HARMLESS)]):
+    for line in summary(sorted(found.needless)):
         log.info("Skipped %s", line)
     for part, series in enumerate(found.series):
         if series.denoised:
@@ -101,4 +100,4 @@ def _denoise(job: Path, spool: Spool, new_denoiser: Callable[[], Denoiser]) -> l
         with spool.result(job, part) as folder:
             write_derived(series, slices_hu, folder, derivation, repeatable=_pass_of(series, found.series))
         log.info("Denoised %d image(s).", len(series))
-    return summary([entry for entry in found.skipped if not entry[1].startswith(_HARMLESS)])
+    return summary([entry for entry in found.skipped if entry not in found.needless])

@@ -14,7 +14,7 @@ from fedct.storage.atomic_write import write_file
 from fedct.storage.home import home_folder, private_folder
 
 T = TypeVar("T")
-_VERSION = 1  # raise it with any change to what is cached, or to how that is computed
+_VERSION = 2  # raise it with any change to what is cached, or to how that is computed
 _UNUSED_S = 30 * 24 * 3600
 _DRAFT_S = 24 * 3600
 

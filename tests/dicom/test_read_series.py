@@ -11,6 +11,7 @@ from pydicom.fileset import FileSet
 from scipy.spatial.transform import Rotation
 
 from fedct.core.protocol import Protocol
+from fedct.dicom.index import Index
 from fedct.dicom.pair_series import matching_slices
 from fedct.dicom.read_series import find_series, slice_in_series
 from fedct.errors import InputError
@@ -131,6 +132,20 @@ def test_a_lossy_image_is_a_copy_only_if_it_looks_like_one(tmp_path, offset_hu, 
     write_stack(tmp_path, [0, 1])
     write_ct(tmp_path / "lossy", np.full((8, 10), offset_hu, np.int16), LossyImageCompression="01")
     assert reason in dict(find_series(tmp_path).skipped)[tmp_path / "lossy"]
+
+
+def test_files_that_cost_no_slice_are_told_from_those_that_do_also_by_a_stored_index(tmp_path):
+    paths = write_stack(tmp_path, [0, 1, 2])
+    shutil.copy(paths[1], tmp_path / "copy")
+    write_ct(tmp_path / "stray", np.zeros((4, 4), np.int16), z=7)
+    write_ct(tmp_path / "scout", ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"])
+    write_ct(tmp_path / "mr", Modality="MR")
+    write_ct(tmp_path / "no-hu", z=3, RescaleSlope=None)
+    write_ct(tmp_path / "rival", np.full((8, 10), 99, np.int16), z=2)
+    first = find_series(tmp_path, index=(index := Index(tmp_path)))
+    for found in (first, find_series(tmp_path, index=Index(tmp_path, index.dumps()))):
+        assert {path.name for path, _ in found.needless} == {"copy", "mr", "scout", "stray"}
+        assert {path.name for path, _ in set(found.skipped) - found.needless} == {"2.dcm", "no-hu", "rival"}
 
 
 def test_rivals_for_one_position_are_both_left_out(tmp_path):
