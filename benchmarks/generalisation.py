@@ -9,17 +9,15 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-import torch
 from in_process import federate
 from kept_models import kept
-from real_data import load_sites
+from real_data import fitted_blend, load_sites
 
 from fedct.cli.output import table
 from fedct.config import build_method, load_recipe
-from fedct.core.calibration import fidelity, fit_blend
+from fedct.core.calibration import fidelity
 from fedct.core.hardware import choose_device
 from fedct.core.inference import Restorer
-from fedct.core.volume import context_indices
 from fedct.federation.strategy import DEFAULT_STRATEGY, StrategySettings
 from fedct.federation.study_settings import StudySettings
 from fedct.workflows.personalise import FEWEST_PATIENTS, personalise
@@ -63,13 +61,7 @@ def on(data):
 
 
 def calibrated(restorer, data):
-    """On one paired slice of a patient who trained."""
-    one = data.for_scoring(min(data.training))[0]
-    (low, reference_hu), index = one.load(), one.scored[len(one.scored) // 2]
-    slices_hu = low.hu[context_indices(low.adjoins, index, restorer.method.context_slices)]
-    schedule = restorer.method.schedule()
-    candidates_hu = restorer.candidates(torch.from_numpy(slices_hu)[None], schedule)[0].cpu()
-    blend = fit_blend(candidates_hu, torch.from_numpy(reference_hu[index]), schedule, fidelity).blend
+    blend = fitted_blend(restorer, data, fidelity)
     return patient_scores(data.held_out, restorer, {one.protocol: blend for one in data.held_out})
 
 

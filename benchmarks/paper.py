@@ -1,6 +1,7 @@
 """The CoreDiff paper's experiments on a small scale: python benchmarks/paper.py SITES PAIRS WORK
 
-The sites' patients are pooled, and a fifth are held out. WORK keeps the models between runs.
+The sites' patients are pooled, and a fifth are held out: of nine, seven train and two are scored, on four slices
+each. WORK keeps the models between runs, so other --steps need another.
 """
 
 import argparse
@@ -11,18 +12,17 @@ from pathlib import Path
 import numpy as np
 import torch
 from kept_models import kept
-from real_data import load_pairs
+from real_data import fitted_blend, load_pairs
 
 from fedct.cli.output import table
 from fedct.config import build_method, load_recipe
-from fedct.core.calibration import fidelity, fit_blend, texture
+from fedct.core.calibration import fidelity, texture
 from fedct.core.hardware import choose_device
 from fedct.core.inference import Restorer
 from fedct.core.methods.corediff.arithmetic import Plain
 from fedct.core.methods.corediff.method import CoreDiff
 from fedct.core.methods.corediff.network import ClearNet
 from fedct.core.perceptual import Perceptual
-from fedct.core.volume import context_indices
 from fedct.metrics.fsim import fsim
 from fedct.metrics.grey import GreyPair
 from fedct.metrics.intervals import estimate
@@ -37,6 +37,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 for argument in ("sites", "pairs", "work"):
     parser.add_argument(argument, type=Path)
 parser.add_argument("--preset", default="compact")
+parser.add_argument("--steps", type=int, help="of training, in place of the preset's")
 arguments, device = parser.parse_args(), choose_device()
 pairs = load_pairs(arguments.pairs)
 
@@ -100,15 +101,16 @@ MODELS = {
 
 @cache
 def data_at(dose):
-    return load_site_data(arguments.sites, DataSettings(dose, scored_slices=9))
+    return load_site_data(arguments.sites, DataSettings(dose, held_out_share=0.2, scored_slices=9))
 
 
 @cache
 def model(name, dose):
     """Trained at one dose, as in the paper."""
     one_dose = {"other_dose_share": 0, "other_kernel_share": 0}
+    length = {"steps": arguments.steps} if arguments.steps else {}
     kind = "redcnn" if MODELS[name] is None else "corediff"
-    recipe = load_recipe(kind, arguments.preset, {"model": MODELS[name], "training": one_dose})
+    recipe = load_recipe(kind, arguments.preset, {"model": MODELS[name], "training": one_dose | length})
     method = build_method(kind, recipe.model)
     if name == "cold start":
         torch.manual_seed(0)
@@ -171,12 +173,8 @@ def result(name, dose):
 
 
 def calibrations(dose):
-    """Of the model for 5% dose, on the middle slice of a patient who trained. Unpaired: the reference two slices on."""
+    """Of the model for 5% dose, on one slice. Unpaired, the reference lies two slices on."""
     data, applied = data_at(dose), restorer("CoreDiff", 0.05)
-    low, reference_hu = (one := data.for_scoring(min(data.training))[0]).load()
-    index, schedule = one.scored[len(one.scored) // 2], applied.method.schedule()
-    slices_hu = torch.from_numpy(low.hu[context_indices(low.adjoins, index, 1)])
-    candidates_hu = applied.candidates(slices_hu[None], schedule)[0].cpu()
     perceptual = Perceptual(load_vgg(DEFAULT_VGG), device)
     for name, objective, shift in [
         ("paired, perceptual", perceptual, 0),
@@ -184,9 +182,7 @@ def calibrations(dose):
         ("paired, fidelity", fidelity, 0),
         ("unpaired, texture", texture, 2),
     ]:
-        blend = fit_blend(
-            candidates_hu, torch.from_numpy(reference_hu[index + shift]), schedule, objective
-        ).blend
+        blend = fitted_blend(applied, data, objective, shift)
         print(f"{dose:.0%}, {name}: weights", *(f"{weight:.2f}" for weight in blend.weights))
         yield name, scored(simulated(dose), applied, blend)
 

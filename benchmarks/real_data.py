@@ -1,16 +1,19 @@
-"""What the quality benchmarks share: the demo's sites, and real pairs that never train."""
+"""What the quality benchmarks share: the demo's sites, real pairs that never train, and calibrating."""
 
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
+import torch
 from scipy.ndimage import gaussian_filter
 
+from fedct.core.calibration import fit_blend
 from fedct.core.inference import Restorer
 from fedct.demo.sites import find_sites
 from fedct.dicom.read_series import find_series
 from fedct.metrics.scores import score_slice
 from fedct.progress import silent
+from fedct.workflows.fit_slice import candidates_of
 from fedct.workflows.site_data import DataSettings, load_site_data
 
 
@@ -29,6 +32,15 @@ def load_pairs(folder):
         for patient in sorted(Path(folder).iterdir())
         if patient.is_dir()
     }
+
+
+def fitted_blend(restorer, data, objective, shift=0):
+    """On the middle scored slice of a patient who trained, against the reference `shift` slices on."""
+    one = data.for_scoring(min(data.training))[0]
+    (low, reference_hu), index = one.load(), one.scored[len(one.scored) // 2]
+    schedule = restorer.method.schedule()
+    candidates_hu = candidates_of(restorer, schedule, low.hu.__getitem__, low.adjoins, index)
+    return fit_blend(candidates_hu, torch.from_numpy(reference_hu[index + shift]), schedule, objective).blend
 
 
 def psnr(images_hu, references_hu):

@@ -1,9 +1,11 @@
 """Check two slices against each other, and fit one model on them."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +15,7 @@ from fedct.core.methods.method import Alignment
 from fedct.core.pairing import same_anatomy, slice_noise_hu
 from fedct.core.perceptual import Perceptual
 from fedct.core.registration import LEAST_OVERLAP, register, same_outline
-from fedct.core.volume import context_indices
+from fedct.core.volume import Hu, context_indices
 from fedct.dicom.pair_series import matching_slices
 from fedct.dicom.read_series import slice_in_series
 from fedct.dicom.series import Series
@@ -96,10 +98,21 @@ def fit_weights(
             "Give the same slice at both doses, or choose --objective texture or perceptual."
         )
     loss = _objective(objective, vgg, restorer.device)
-    context = low.volume(context_indices(low.adjoins, slices.index, restorer.method.context_slices))
-    candidates_hu = restorer.candidates(torch.from_numpy(context.hu)[None], schedule)[0].cpu()
+    candidates_hu = candidates_of(restorer, schedule, low.read, low.adjoins, slices.index)
     fit = fit_blend(candidates_hu, slices.normal_hu, schedule, loss)
     return Fitted(fit, objective, paired, candidates_hu[-1], fit.blend.mix(candidates_hu), slices.normal_hu)
+
+
+def candidates_of(
+    restorer: Restorer,
+    schedule: tuple[int, ...],
+    read: Callable[[int], Hu],
+    adjoins: tuple[bool, ...],
+    index: int,
+) -> Tensor:
+    """(K, H, W) on the CPU: what a calibration can blend for one slice of a series."""
+    context_hu = np.stack([read(n) for n in context_indices(adjoins, index, restorer.method.context_slices)])
+    return restorer.candidates(torch.from_numpy(context_hu)[None], schedule)[0].cpu()
 
 
 def fit_alignment(
