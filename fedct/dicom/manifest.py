@@ -15,6 +15,12 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 MANIFEST_NAME = "fedct-manifest.yaml"
+MISNAMED = tuple(
+    f"fedct{joint}manifest{suffix}"
+    for joint in "-_"
+    for suffix in (".yaml", ".yml", ".yaml.txt", ".yml.txt")
+    if f"fedct{joint}manifest{suffix}" != MANIFEST_NAME
+)
 NAMED = "manifest "
 """Goes before a name that a manifest gives, to keep it apart from Patient IDs."""
 _Paths = tuple[str | int, ...] | str | int | None  # YAML takes a folder such as 2019 for a number
@@ -77,10 +83,19 @@ def said_of(file: str, table: dict[str, T]) -> T | None:
     return None
 
 
+def manifest_in(folder: Path) -> Path | None:
+    """One under a near miss of the name is refused: to pass it by would train on the patients that it excludes."""
+    if (path := folder / MANIFEST_NAME).is_file():
+        return path
+    if stray := next((one for name in MISNAMED if (one := folder / name).is_file()), None):
+        raise InputError(f"{stray} would not be followed. Rename it {MANIFEST_NAME}, or remove it.")
+    return None
+
+
 def find_manifest(images: Path) -> Manifest:
     """The nearest one, in the folder of the images or above it: an export may be read-only."""
     folders = (folder for start in map(Path, _spellings(images)) for folder in (start, *start.parents))
-    path = next((one for folder in folders if (one := folder / MANIFEST_NAME).is_file()), None)
+    path = next(filter(None, map(manifest_in, folders)), None)
     if path is None:
         return Manifest()
     from fedct.settings import parse_settings, read_settings  # pydantic is slow to import

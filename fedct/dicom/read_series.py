@@ -10,7 +10,7 @@ from fedct.dicom.elements import Needless, Unusable
 from fedct.dicom.files import is_directory_file, list_files, listed_files
 from fedct.dicom.header import VOLUME, Header, Shared
 from fedct.dicom.index import Index
-from fedct.dicom.manifest import MANIFEST_NAME, Manifest, find_manifest, said_of
+from fedct.dicom.manifest import MANIFEST_NAME, MISNAMED, Manifest, find_manifest, manifest_in, said_of
 from fedct.dicom.patients import leading_clues, patient_keys
 from fedct.dicom.read_pixels import needs_decoding
 from fedct.dicom.series import Series, UnusableImage, refusing
@@ -67,11 +67,13 @@ def survey(
     """Index a file, a DICOMDIR or a folder tree. What it is told to `decode` is checked for damage inside."""
     found = Found(manifest=find_manifest(path))
     files = _files(path, found.skipped)
+    for file in (file for file in files if file.endswith(MISNAMED)):
+        manifest_in(Path(file).parent)
     for file in (file for file in files if file.endswith(MANIFEST_NAME)):
         if not (found.manifest.path and found.manifest.path.samefile(file)):
             raise InputError(
-                f"{file} lies below {path}, where it would not be followed. Name its folder, or move what it says "
-                f"into one {MANIFEST_NAME} in {path}."
+                f"{file} lies below {path.absolute()}, where it would not be followed. Name its folder, or move "
+                f"what it says into {path.absolute() / MANIFEST_NAME}."
             )
     _gather(files, found, index or Index(path), progress, decode)
     return found

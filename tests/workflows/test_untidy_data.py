@@ -197,6 +197,23 @@ def test_a_wrong_manifest_is_an_error_that_names_it(site, text, message):
         check_data(site)
 
 
+@pytest.mark.parametrize(
+    "name", ["fedct-manifest.yml", "../fedct-manifest.yaml.txt", "phantom-7-0/fedct_manifest.yaml"]
+)
+def test_a_misnamed_manifest_is_not_passed_by(site, name):
+    (stray := site / name).write_text("exclude: '*'")
+    with pytest.raises(
+        InputError, match=f"{stray.name} would not be followed. Rename it fedct-manifest.yaml"
+    ):
+        check_data(site)
+
+
+def test_a_misnamed_copy_beside_the_manifest_does_no_harm(site):
+    for name in ("fedct-manifest.yaml", "fedct-manifest.yml"):
+        (site / name).write_text("exclude: phantom-7-3")
+    assert len(check_data(site).series) == 3
+
+
 @pytest.mark.parametrize("suffix", [".nii.gz", ".mha"])
 def test_synthrad_cases_train_and_score_inside_their_masks(site, tmp_path, identity_model, suffix):
     for number in (0, 1):
