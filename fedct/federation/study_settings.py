@@ -127,6 +127,13 @@ def choose_study(
     if new:
         finished = all(current.model(name).exists() for name in stored.plan.methods)
         if changed or finished or len(folder.studies()) == 1:
+            # The address is the roster's, and stays.
+            if not config and (ended := stored.given.keys() - given.keys() - _PLAN_KEYS - {"address"}):
+                log.warning(
+                    "A new study begins from the defaults, so it lacks the last one's %s. To keep any, "
+                    "start it again with that option or with --config.",
+                    ", ".join(sorted(ended)),
+                )
             return folder.next_study(), study, settings
         log.info("This command began an unfinished study, which goes on. To begin afresh, change its seed.")
     if changed is None:

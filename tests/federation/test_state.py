@@ -103,6 +103,15 @@ def test_state_of_format_version_1_resumes(scripted, site):
     )
 
 
+def test_a_new_study_names_the_settings_that_it_does_not_take_over(server, caplog):
+    tiny = {"methods": "corediff", "preset": "tiny"}
+    options = {"max_epsilon": 4, "min_sites": 2, "tracking_uri": "https://me:secret@mlflow.example.org"}
+    folder, study, _ = choose_study(server, None, tiny | options | {"address": "localhost:1"}, new=False)
+    study.write(folder.definition)
+    assert choose_study(server, None, tiny | {"min_sites": 3}, new=True)[2].max_epsilon is None
+    assert "lacks the last one's max_epsilon, tracking_uri." in caplog.text and "secret" not in caplog.text
+
+
 def test_the_command_that_began_another_study_resumes_it(server, begun):
     options = {"methods": "corediff", "preset": "tiny"}
     folder, study, _ = choose_study(server, None, options, new=True)
