@@ -19,7 +19,10 @@ def privacy_settings(values: Mapping[str, Any] | None, source: str, **options: A
     given = {name: value for name, value in options.items() if value is not None}
     if values is None and not given:
         return None
-    return parse_settings(PrivacySettings, {**(values or {}), **given}, f"{source}: privacy")
+    if "epsilon" not in (given := {**(values or {}), **given}):
+        parse_settings(PrivacySettings, given | {"epsilon": 1}, f"{source}: privacy")  # it may be misspelt
+        raise InputError("Privacy needs a budget. Give --epsilon, or set epsilon in the --config file.")
+    return parse_settings(PrivacySettings, given, f"{source}: privacy")
 
 
 def plan_privacy(

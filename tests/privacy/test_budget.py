@@ -77,7 +77,8 @@ def test_with_a_set_noise_a_plan_gives_the_steps_that_fit():
         ({"patients": 300, "epsilon": 1, "noise_multiplier": 0.3}, "hopeless"),
         ({"patients": 300, "epsilon": 8, "delta": 0.001}, "unprotected"),
         ({"patients": 300, "epsilon": float("nan")}, "epsilon is nan"),
-        ({"patients": 300}, "epsilon"),
+        ({"patients": 300}, "Give --epsilon"),
+        ({"patients": 300, "epsilom": 8}, "Did you mean 'epsilon'"),
         ({"epsilon": 8}, "--patients"),
     ],
 )
