@@ -70,9 +70,9 @@ def join(
     except KeyboardInterrupt:
         click.echo("\nStopped. The same command goes on from here.", err=True)
         raise SystemExit(1) from None
-    text = (
-        f"{site} holds the final models. Next: fedct calibrate --site {site} --ldct LOW.dcm --ndct NORMAL.dcm"
-    )
+    cone_beam = {path.stem for path in models} == {"diffuce"}
+    slices = "--cbct CBCT.dcm --ct CT.dcm" if cone_beam else "--ldct LOW.dcm --ndct NORMAL.dcm"
+    text = f"{site} holds the final models. Next: fedct calibrate --site {site} {slices}"
     show({"site": site, "models": {path.stem: path for path in models}}, text, as_json)
 
 
@@ -97,6 +97,11 @@ def status(site: str | None, as_json: bool) -> None:
         ),
         *(("Personalised", path) for path in result["personalised"].values()),
         ("Privacy", _privacy(result)),
+        *(
+            ("Cohort", _spent(name, cohort))
+            for name, cohort in result["cohorts"].items()
+            if cohort["ledger"] != result["ledger"]
+        ),
         (
             "Allows",
             ", ".join(result["methods"])
@@ -257,6 +262,12 @@ def _privacy(status: dict[str, Any]) -> str:
         else ""
     )
     return f"{spent}, for each {status['unit']} at delta {status['delta']:g}{void}; ledger {status['ledger']}"
+
+
+def _spent(name: str, cohort: dict[str, Any]) -> str:
+    if cohort["epsilon"] is None:
+        return f"{name} has spent an unknown epsilon; its ledger {cohort['ledger']} cannot be trusted"
+    return f"{name} has spent epsilon {cohort['epsilon']:.3g} at delta {cohort['delta']:g}; ledger {cohort['ledger']}"
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,9 @@ from fedct.cli.output import PATH, json_option, progress_display, show, table
 
 @click.command("demo")
 @click.option("--data", type=PATH, help="One folder of CT scans per site.  [default: generated patients]")
-@click.option("--out", type=PATH, help="A new folder for the results.  [default: fedct-demo]")
+@click.option(
+    "-o", "--output", "--out", "out", type=PATH, help="A new folder for the results.  [default: fedct-demo]"
+)
 @method_option
 @click.option("--preset", default="compact", show_default=True, help="paper, compact or tiny.")
 @click.option("--rounds", type=int, help="By default the preset's, and fewer for generated patients.")

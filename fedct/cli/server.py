@@ -17,7 +17,9 @@ def command() -> None:
 
 @command.command()
 @click.option("--config", type=PATH, help="A study file (YAML). Options override it.")
-@click.option("--method", "methods", multiple=True, help="A method to train; repeatable. Default: all.")
+@click.option(
+    "--method", "methods", multiple=True, help="A method to train; repeatable. Default: corediff and diffuce."
+)
 @click.option("--preset", help="paper, compact (the default) or tiny.")
 @click.option("--rounds", type=int, help="Rounds of each method. Default: the preset's.")
 @click.option("--strategy", help="median, fedavg, fedprox or nesterov. Default: median.")
@@ -32,7 +34,11 @@ def command() -> None:
     "--init", type=PATH, multiple=True, help="A model to start from; repeatable, once for each method."
 )
 @click.option("--tracking-uri", help="An MLflow server or database. Default: an SQLite file.")
-@click.option("--new", is_flag=True, help="Begin another study. The current one's files are kept.")
+@click.option(
+    "--new",
+    is_flag=True,
+    help="Begin another study, from the default settings. The current one's files are kept.",
+)
 @click.option("--exit-when-done", is_flag=True, help="Stop once the sites hold the final models.")
 def start(config: Path | None, new: bool, exit_when_done: bool, **options: Any) -> None:
     """Begin a study, or resume it. Settings are remembered."""
@@ -60,13 +66,15 @@ def invite(site: str, output: Path, address: str | None, days: float, as_json: b
     """Write a one-time invitation for SITE, before or during a study."""
     import shlex
 
+    from fedct.federation.address import Address
     from fedct.federation.roster import invite_site
 
     invitation = invite_site(site, output, address=address, days=days)
+    at_site = str(output) if Address.parse(invitation.address).is_loopback else output.name
     text = (
         f"Wrote {output}, which lets {site} enrol once at {invitation.address}, "
         f"until {invitation.expires:%Y-%m-%d %H:%M} UTC.\nSend it like a password. The site runs:\n"
-        f"  fedct client join --site {site} --invite {shlex.quote(str(output))} --data DIR"
+        f"  fedct client join --site {site} --invite {shlex.quote(at_site)} --data DIR"
     )
     expires = invitation.expires.isoformat()
     show({"site": site, "path": output, "address": invitation.address, "expires": expires}, text, as_json)

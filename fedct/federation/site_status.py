@@ -1,10 +1,12 @@
 """What a site holds, and what has left it."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+from fedct.errors import FedctError
 from fedct.federation.records import is_locked
 from fedct.federation.site_policy import SitePolicy
 from fedct.federation.site_privacy import require_ledgers, unprotected_updates
@@ -46,6 +48,7 @@ def site_status(site: str | None = None, *, home: Path | None = None) -> dict[st
             for path, calibration in site_calibrations(state.folder)
         ],
         **_privacy(state, settings),
+        "cohorts": _cohorts(Ledgers(state.folder)),
         "unprotected_updates": unprotected_updates(state),
         "sent": {
             "messages": dict(Counter(departure.kind for departure in sent)),
@@ -55,6 +58,17 @@ def site_status(site: str | None = None, *, home: Path | None = None) -> dict[st
         },
         "kept_reports": sorted(path.stem for path in state.outbox.glob("*.json")),
     }
+
+
+def _cohorts(ledgers: Ledgers) -> dict[str, dict[str, Any]]:
+    """Every ledger, also one that only `fedct train` has charged. An unreadable one has no epsilon."""
+    cohorts: dict[str, dict[str, Any]] = {}
+    for name in ledgers.cohorts():
+        cohorts[name] = {"epsilon": None, "delta": None, "ledger": str(ledgers.path(name))}
+        with suppress(FedctError):
+            entries = ledgers.read(name)
+            cohorts[name] |= {"epsilon": entries.epsilon, "delta": entries.delta}
+    return cohorts
 
 
 def _privacy(state: SiteState, policy: SitePolicy) -> dict[str, Any]:

@@ -21,6 +21,8 @@ from fedct.storage.new_files import new_files
 
 log = logging.getLogger(__name__)
 
+_OTHER_FORMATS = (".nrrd", ".nhdr", ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".npy", ".zip")
+
 Images = Path | str | Series
 """A DICOM file, a folder tree of them, a volume, or one series that `find_series` found."""
 Derive = Callable[[Series], tuple[Iterable[Hu], Derivation]]
@@ -38,7 +40,7 @@ def series_in(images: Images, progress: Progress) -> Found:
 
 def check_output(output: Path) -> None:
     name = output.name.lower()
-    if name.endswith((".nrrd", ".nhdr")) or (is_volume(name) and not output.name.endswith(VOLUME_SUFFIXES)):
+    if name.endswith(_OTHER_FORMATS) or (is_volume(name) and not output.name.endswith(VOLUME_SUFFIXES)):
         raise InputError(
             f"Cannot write {output}. Name a folder, or end in {', '.join(VOLUME_SUFFIXES)} or .dcm."
         )

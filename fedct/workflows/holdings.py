@@ -38,7 +38,10 @@ def choose_models(site: SiteFolder, model: Path | str | None, method: str | None
         return [personalised(site, one) or one for one in map(load_model, paths)]
     loaded = load_model(Path(model))
     if method not in (None, loaded.method.name):
-        raise InputError(f"{model} is a {loaded.method.name} model, not {method}. Leave --method out.")
+        raise InputError(
+            f"{model} is a {loaded.method.name} model, not {method}. Name a {method} model with --model or, "
+            "if you gave --method, leave it out."
+        )
     return [loaded]
 
 

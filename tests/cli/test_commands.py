@@ -7,6 +7,9 @@ import pytest
 from click.testing import CliRunner
 
 from fedct.cli.main import main
+from fedct.privacy.settings import PrivacySettings
+from fedct.storage.home import SiteFolder
+from fedct.workflows.privacy_budget import Budget
 
 
 @pytest.fixture
@@ -44,6 +47,22 @@ def test_the_local_path_from_training_to_scores(fedct, phantom_site, tmp_path):
     assert after > before + 1.5
 
 
+def test_the_status_shows_a_ledger_that_no_study_has_charged(fedct):
+    budget = Budget(site := SiteFolder.named("mayo"), PrivacySettings(8))
+    budget.enrol(["one"])
+    spent = budget.charge(budget.quote("alone", "corediff", 2, 10)).epsilon
+    assert f"default has spent epsilon {spent:.3g} at delta 1e-05" in fedct("client", "status").stdout
+    assert json.loads(fedct("client", "status", "--json").stdout)["cohorts"]["default"]["epsilon"] == spent
+    (site.path / "ledgers" / "default.json").unlink()
+    assert "default has spent an unknown epsilon" in fedct("client", "status").stdout
+
+
+def test_a_site_elsewhere_is_not_told_the_coordinators_path_of_its_invitation(fedct):
+    words = ("server", "invite", "mayo", "--address")
+    assert "--invite sent/near --data" in fedct(*words, "localhost:1", "-o", "sent/near").stdout
+    assert "--invite far --data" in fedct(*words, "example.org:1", "-o", "sent/far").stdout
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -55,6 +74,8 @@ def test_the_local_path_from_training_to_scores(fedct, phantom_site, tmp_path):
         ("denoise SCANS -o note.txt --model MODEL", "already exists"),
         ("denoise SCANS -o out.dcm --model MODEL", "24 slices"),
         ("denoise SCANS -o out.nii.gz --model MODEL", "has 4 series"),
+        ("denoise SCANS -o out.png --model MODEL", "Cannot write out.png"),
+        ("calibrate --cbct SCANS --ct SCANS --model MODEL", "Name a diffuce model with --model"),
         ("denoise SCANS -o out --model MODEL --steps 0", "1 to 10 steps"),
         ("denoise SCANS -o out --model MODEL --precision int8", "no precision 'int8'"),
         ("denoise SCANS -o out", "no site yet"),
@@ -62,7 +83,8 @@ def test_the_local_path_from_training_to_scores(fedct, phantom_site, tmp_path):
         ("train --data SCANS -o out --config note.txt", "Did you mean 'preset'"),
         ("train --data SCANS -o out --dose 25", "dose_fraction is 25"),
         ("model import note.txt -o out", "Expected a state dict"),
-        ("demo --data absent --out out", "absent"),
+        ("demo --data absent --out out", "absent is not a folder"),
+        ("demo --data absent -o out", "absent is not a folder"),
     ],
 )
 def test_a_mistake_exits_2_and_writes_nothing(fedct, phantom_site, trained_model, tmp_path, words, message):
