@@ -5,7 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
+from fedct.cli.main import main
 from fedct.config import load_recipe
 from fedct.core.inference import Restorer
 from fedct.core.physics.phantoms import generate_phantom
@@ -41,6 +43,15 @@ def test_a_file_of_that_name_is_still_that_file(identity_model, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     Path("starter").write_bytes(identity_model.read_bytes())
     assert load_model(Path("starter")).id == load_model(identity_model).id
+
+
+def test_a_path_that_ends_in_its_name_is_never_taken_for_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    codes = [
+        CliRunner().invoke(main, ["model", "info", name]).exit_code
+        for name in ("starter", "./starter", "starter/")
+    ]
+    assert codes == [0, 2, 2]
 
 
 def test_training_and_studies_start_from_it_and_keep_its_credits(phantom_site, tmp_path):

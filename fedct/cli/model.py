@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from fedct.cli.options import sampling_steps_option
+from fedct.cli.options import model_path, sampling_steps_option
 from fedct.cli.output import PATH, json_option, show
 
 
@@ -13,7 +13,7 @@ def command() -> None:
 
 
 @command.command()
-@click.argument("model", type=PATH)
+@click.argument("model", type=model_path)
 @json_option
 def info(model: Path, as_json: bool) -> None:
     """Check a model file, and show its settings and how it was trained."""
@@ -38,7 +38,7 @@ def import_(checkpoint: Path, output: Path, as_json: bool) -> None:
 
 
 @command.command()
-@click.argument("model", type=PATH)
+@click.argument("model", type=model_path)
 @click.option("-o", "--output", type=PATH, required=True, help="A new folder.")
 @sampling_steps_option
 @click.option("--calibration", type=PATH, help="Build this calibration in. Without it, none is applied.")
@@ -56,7 +56,7 @@ def export(model: Path, output: Path, steps: int | None, calibration: Path | Non
 
 
 @command.command()
-@click.argument("model", type=PATH)
+@click.argument("model", type=model_path)
 @click.option("-o", "--output", type=PATH, required=True, help="A new folder.")
 @json_option
 def adapters(model: Path, output: Path, as_json: bool) -> None:

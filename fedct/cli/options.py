@@ -1,12 +1,23 @@
 """Options that several commands share."""
 
+from pathlib import Path
+
 import click
 
 from fedct.cli.output import PATH
 
+
+def model_path(text: str) -> Path:
+    """`./starter` is a file, but a Path would shorten it to the packaged model's name."""
+    return Path(text).absolute() if text != "starter" and Path(text) == Path("starter") else Path(text)
+
+
 site_option = click.option("--site", help="Whose models and calibrations to use; by default the only site's.")
 model_option = click.option(
-    "--model", type=PATH, help="A model file or 'starter', in place of the site's newest."
+    "--model",
+    type=model_path,
+    metavar="PATH",
+    help="A model file or 'starter', in place of the site's newest.",
 )
 method_option = click.option(
     "--method", help="corediff or redcnn for low-dose CT, or diffuce for cone-beam CT."

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from fedct.cli.options import model_path
 from fedct.cli.output import PATH, json_option, show, table
 
 _SHOWN_FAULTS = 5  # for each site
@@ -31,7 +32,11 @@ def command() -> None:
     "--address", metavar="HOST:PORT", help="Where sites reach this server. Default: 127.0.0.1:8470."
 )
 @click.option(
-    "--init", type=PATH, multiple=True, help="A model to start from; repeatable, once for each method."
+    "--init",
+    type=model_path,
+    metavar="PATH",
+    multiple=True,
+    help="A model to start from; repeatable, once for each method.",
 )
 @click.option("--tracking-uri", help="An MLflow server or database. Default: an SQLite file.")
 @click.option(

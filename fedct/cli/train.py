@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from fedct.cli.options import cohort_option, device_option, epsilon_option, method_option
+from fedct.cli.options import cohort_option, device_option, epsilon_option, method_option, model_path
 from fedct.cli.output import PATH, json_option, progress_display, show, table
 
 
@@ -13,7 +13,9 @@ from fedct.cli.output import PATH, json_option, progress_display, show, table
 @method_option
 @click.option("--preset", help="paper, compact or tiny.  [default: compact]")
 @click.option("--steps", type=int, help="Training steps; by default the preset's.")
-@click.option("--init", type=PATH, help="Start from this model.")
+@click.option(
+    "--init", type=model_path, metavar="PATH", help="Start from this model file, or from 'starter'."
+)
 @click.option(
     "--dose", "dose_fraction", type=float, help="Dose to simulate for routine scans.  [default: 0.25]"
 )

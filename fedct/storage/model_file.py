@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -15,6 +16,8 @@ from fedct.core.methods.method import ONLY_IF_SET, Method
 from fedct.errors import InputError
 from fedct.storage.atomic_write import write_file
 from fedct.storage.versions import require_readable
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 STARTER = "starter"
@@ -49,9 +52,12 @@ def save_model(path: Path, method: Method, provenance: Mapping[str, Any], replac
 
 def located(path: Path) -> Path:
     """The name `starter` stands for the packaged model, unless a file here has that name."""
-    if str(path) == STARTER and not path.is_file():
-        return Path(__file__).parents[1] / STARTER / "starter.safetensors"
-    return path
+    if str(path) != STARTER:
+        return path
+    if path.is_file():
+        log.warning("Using the file %s, and not the packaged starter model.", path.absolute())
+        return path
+    return Path(__file__).parents[1] / STARTER / "starter.safetensors"
 
 
 def load_model(path: Path) -> Model:

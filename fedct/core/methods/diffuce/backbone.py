@@ -81,8 +81,11 @@ def load_backbone(name: str) -> Backbone:
         schedule = diffusers.UniPCMultistepScheduler.load_config(source, subfolder="scheduler", **found)
         prompts = _prompts(source, found)
     except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
+        reason = str(error).splitlines()[0][:200]
+        if not chosen and not Path(name).is_dir():
+            reason = f"it is no folder, and the hub's cache has no whole copy ({reason})."
         raise InputError(
-            f"Cannot load the backbone {name}{f' from {chosen}' if chosen else ''}: {str(error).splitlines()[0][:200]} "
+            f"Cannot load the backbone {name}{f' from {chosen}' if chosen else ''}: {reason} "
             "Set FEDCT_BACKBONE to its folder, or to its hub id to download it. It needs vae, unet, scheduler, "
             "text_encoder and tokenizer, with safetensors weights."
         ) from None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from fedct.core.limits import require_within
+from fedct.core.limits import require_hu_range, require_within
 
 Constraint = Literal["lucent", "bone", "wavelet"]
 
@@ -43,8 +43,7 @@ class DiffuCESettings:
         if self.width % 4 or self.image_px % 8:
             raise ValueError("width must be a multiple of 4, and image_px of 8")
         require_within(100, 1e4, image_unit_hu=self.image_unit_hu)
-        require_within(-1500, -1000, **{"hu_range[0]": self.hu_range[0]})
-        require_within(0, 1e5, **{"hu_range[1]": self.hu_range[1]})
+        require_hu_range(self.hu_range)
         require_within(1, 128, rank=self.rank)
         require_within(20, 500, start_step=self.start_step)
         require_within(1, MOST_STEPS, sampling_steps=self.sampling_steps)

@@ -90,7 +90,7 @@ def test_a_missing_or_other_backbone_is_named(tmp_path, monkeypatch):
 
 
 def test_a_hub_id_in_a_model_downloads_nothing():
-    with pytest.raises(InputError, match="Cannot load the backbone nobody/nothing"):
+    with pytest.raises(InputError, match="Cannot load the backbone nobody/nothing: it is no folder"):
         build_method(
             "diffuce", load_recipe("diffuce", "paper", {"model": {"backbone": "nobody/nothing"}}).model
         )
