@@ -6,7 +6,7 @@ paper:
     width: 64
     depths: [2, 3, 6, 3, 2]
     modulation_width: 32
-    sampling_steps: 2
+    sampling_steps: 3  # two gain more PSNR, but change the noise's texture more than ten do
     <<: &tuned
       hu_range: [-1400, 3072]
       input_zero_hu: 0

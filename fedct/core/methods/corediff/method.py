@@ -31,7 +31,7 @@ class CoreDiffSettings:
     input_zero_hu: float = -1024.0  # the network sees (HU - input_zero_hu) / input_unit_hu
     input_unit_hu: float = 4096.0
     output_unit_hu: float = 4096.0
-    rollout_share: float = 0.0  # of training slices that follow the sampler's first two steps
+    rollout_share: float = 0.0  # of training slices that are sampled in two steps
     relative_loss_floor_hu: float | None = None  # if set, a loss is relative to its slice's noise plus this
     keep_levels: bool = field(default=False, metadata=ONLY_IF_SET)  # soft tissue keeps the input's local mean
 
@@ -80,10 +80,12 @@ class CoreDiff(Method):
         low_dose_hu, last = self._middle(slices_hu), settings.time_steps - 1
         drawn = torch.randint(last + 1, (len(slices_hu),), generator=rng, device=rng.device)
         # The paper's stage II always follows a stage I that was shown part of the answer, which sampling
-        # never is. A rollout starts from the low-dose slice and jumps as the sampler does.
+        # never is. A rollout starts from the low-dose slice and jumps as a sampler of two steps does.
+        # A shorter jump would suit more steps in theory, but they then remove less noise.
+        landing_t = (*self.schedule(min(2, settings.sampling_steps)), 0)[1]
         rollout = torch.rand(len(drawn), generator=rng, device=rng.device) < settings.rollout_share
         first_t = torch.where(rollout, last, drawn)
-        second_t = torch.where(rollout, (*self.schedule(), 0)[1], drawn - 1).clamp(min=0)
+        second_t = torch.where(rollout, landing_t, drawn - 1).clamp(min=0)
 
         first = self._predict(
             slices_hu, self.degrade(batch.reference_hu, low_dose_hu, first_t), first_t, None
