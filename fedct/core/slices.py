@@ -19,6 +19,7 @@ _LONE_SHARE = 0.2  # of neighbours replaced by the slice itself, as at the end o
 # Drawn evenly: anatomy changes more between another site's thicker slices.
 _NEIGHBOUR_STRIDES = (1, 1, 1, 2, 4)
 _NOISE_SHIFT_PX = 24
+_MOST_ADDED_VARIANCE = 3  # to a reference, as a multiple of its own
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Augmentation:
     other_dose_share: float = 0.0
     other_kernel_share: float = 0.0
     own_noise_weight: float = 1.0
+    reference_noise_hu: float = 0.0
 
 
 class PatchSampler:
@@ -159,12 +161,22 @@ class PatchSampler:
 
         sharpening = (2 * uniform(1, 1, 1) - 1) * (uniform(1, 1, 1) < self._augmentation.other_kernel_share)
         own_noise_hu = _sharpen(noise_hu, sharpening) / (1 / dose - 1).sqrt()  # as strong as the reference's
+        added_hu: Tensor | float = 0.0
+        if most_hu := self._augmentation.reference_noise_hu:
+            # As from a noisier routine protocol, so that the anatomy does not give the dose away.
+            elsewhere = centre + (2 * uniform(2) - 1) * 2 * _NOISE_SHIFT_PX
+            other_hu = _sharpen(gather(self._noise, elsewhere), sharpening) / (1 / dose - 1).sqrt()
+            own_variance = own_noise_hu.square().mean((1, 2, 3), keepdim=True).clamp(min=1)
+            share = ((most_hu * uniform(1, 1, 1)) ** 2 / own_variance - 1).clamp(
+                0, _MOST_ADDED_VARIANCE
+            ) * simulated
+            added_hu, own_noise_hu = other_hu * share.sqrt(), own_noise_hu * (1 + share).sqrt()
         # From half the series' dose up to the full one, evenly in ratios.
         varied = uniform(1, 1, 1) < self._augmentation.other_dose_share
         dose = torch.where(varied, (dose / 2) ** uniform(1, 1, 1), dose)
 
         valid = ~clean_hu.isnan()[..., 1:-1, 1:-1]
-        clean_hu = torch.where(valid, _sharpen(clean_hu.nan_to_num(AIR_HU), sharpening), AIR_HU)
+        clean_hu = torch.where(valid, _sharpen(clean_hu.nan_to_num(AIR_HU), sharpening) + added_hu, AIR_HU)
         clean_hu = clean_hu.maximum(floor_hu)
         degraded_hu = with_noise(clean_hu, own_noise_hu * (1 / dose - 1).sqrt() * valid, floor_hu)
         variance = own_noise_hu.square() * (1 / dose - 1 + self._augmentation.own_noise_weight)

@@ -43,6 +43,7 @@ class TrainingSettings:
     other_kernel_share: float = 0.5  # of patches sharpened or softened at random
     stages: dict[str, StageSettings] = field(default_factory=dict)
     own_noise_weight: float = 1.0  # in a relative loss; less makes a model more careful of nearly clean scans
+    reference_noise_hu: float = 0.0  # a cleaner reference gets noise up to a random level below this
 
     def __post_init__(self) -> None:
         require_within(1, 1e8, steps=self.steps, round_steps=self.round_steps)
@@ -52,6 +53,7 @@ class TrainingSettings:
             raise ValueError(f"patch_px is {self.patch_px}, but must be a multiple of 8")
         require_within(1e-8, 1, learning_rate=self.learning_rate)
         require_within(0, 1, own_noise_weight=self.own_noise_weight)
+        require_within(0, 100, reference_noise_hu=self.reference_noise_hu)
         require_within(0, 1e6, average_steps=self.average_steps)
         require_within(
             0, 1, other_dose_share=self.other_dose_share, other_kernel_share=self.other_kernel_share

@@ -110,7 +110,10 @@ class SiteData:
         if self.degradation == "cone_beam":
             return SliceSampler(series, training.patch_px, device)
         augmentation = Augmentation(
-            training.other_dose_share, training.other_kernel_share, training.own_noise_weight
+            training.other_dose_share,
+            training.other_kernel_share,
+            training.own_noise_weight,
+            training.reference_noise_hu,
         )
         return PatchSampler(series, training.patch_px, context_slices, augmentation, device)
 

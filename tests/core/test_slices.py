@@ -53,3 +53,15 @@ def test_other_doses_run_from_half_the_sites_to_the_full_dose():
     dose = 1 / (1 + 3 * scale.square())
     assert ((dose - 0.25).abs() < 1e-5).float().mean() == pytest.approx(0.5, abs=0.06)
     assert 0.125 <= dose.min() < 0.135 and dose.max() > 0.95
+
+
+def test_a_noisier_reference_gets_the_low_dose_noise_that_belongs_to_it():
+    noise = 3**0.5 * 10 * torch.randn(1, 200, 200, generator=torch.manual_seed(0))  # the scan's own is 10 HU
+    batch = draw(0 * noise, noise, (False,), simulated=True, reference_noise_hu=18)
+    added = batch.reference_hu.square().mean((1, 2, 3))
+    missing = (batch.degraded_hu[:, 1:2] - batch.reference_hu).square().mean((1, 2, 3))
+    assert (added == 0).float().mean() == pytest.approx(10 / 18, abs=0.06)
+    assert (added + 100).sqrt().max() == pytest.approx(18, rel=0.15)
+    for some in (added == 0, added > 100):
+        assert missing[some].mean() == pytest.approx(3 * (100 + added[some].mean()), rel=0.05)
+    assert not draw(0 * noise, noise, (False,), reference_noise_hu=18).reference_hu.any()  # a real pair
