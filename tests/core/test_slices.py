@@ -63,5 +63,5 @@ def test_a_noisier_reference_gets_the_low_dose_noise_that_belongs_to_it():
     assert (added == 0).float().mean() == pytest.approx(10 / 18, abs=0.06)
     assert (added + 100).sqrt().max() == pytest.approx(18, rel=0.15)
     for some in (added == 0, added > 100):
-        assert missing[some].mean() == pytest.approx(3 * (100 + added[some].mean()), rel=0.05)
+        assert missing[some].mean() / (100 + added[some].mean()) == pytest.approx(3, rel=0.05)
     assert not draw(0 * noise, noise, (False,), reference_noise_hu=18).reference_hu.any()  # a real pair
