@@ -12,13 +12,12 @@ from fedct.core.hardware import computing_in, fastest_precision
 from fedct.core.methods.method import Method, Objective, Stage
 from fedct.core.portions import Portions, must_fit
 from fedct.core.replay import WARM_UP_CALLS, Replay
-from fedct.core.shortcuts import Shortcut, Shortcuts, compiled
+from fedct.core.shortcuts import Shortcut, Shortcuts, compiled, nearly_equal
 from fedct.core.slices import SlicePairs
 
 _COMPILED_FROM_STEPS = 10_000
 # A new network's last layer is zero, so its first gradients would prove nothing about the other layers.
 _PLAIN_STEPS = 50
-_AGREEMENT = 0.05  # relative; bfloat16 alone moves a gradient by about 1%
 _ADVICE = "lower training.patch_px or data.memory_mb, or choose another device"
 
 
@@ -36,13 +35,7 @@ class Gradient:
         )
 
     def agrees_with(self, other: "Gradient") -> bool:
-        if [one is None for one in self.values] != [one is None for one in other.values]:
-            return False
-        own, theirs = (
-            torch.cat([value.flatten() for value in one.values if value is not None]) for one in (self, other)
-        )
-        pairs = ((own, theirs), (self.loss, other.loss))
-        return all((a - b).norm() <= _AGREEMENT * a.norm() for a, b in pairs)
+        return nearly_equal(self.values, other.values) and nearly_equal([self.loss], [other.loss])
 
 
 def shortcuts_for(device: torch.device, steps: int) -> list[Shortcut]:

@@ -64,19 +64,19 @@ class Optimiser:
         )
 
     def _muon(self, kernels: list[nn.Parameter], grads: list[Tensor], learning_rate: float) -> None:
-        def directions(*grads: Tensor) -> list[Tensor]:
-            momenta = (self._states[kernel]["momentum"] for kernel in kernels)
-            return [self._direction(*pair) for pair in zip(grads, momenta, strict=True)]
-
-        updates = self._replay.run(tuple(map(id, kernels)), directions, grads)
+        momenta = [self._states[kernel]["momentum"] for kernel in kernels]
+        torch._foreach_lerp_(momenta, grads, 1 - _MOMENTUM)
+        updates = self._replay.run(None, self._directions, torch._foreach_lerp(grads, momenta, _MOMENTUM))
         for kernel, update in zip(kernels, updates, strict=True):
             longer_side = max(len(kernel), kernel.numel() // len(kernel))
             kernel.sub_(update, alpha=_KERNEL_STEP * learning_rate * longer_side**0.5)
 
-    def _direction(self, grad: Tensor, momentum: Tensor) -> Tensor:
-        momentum.lerp_(grad, 1 - _MOMENTUM)
-        ahead = grad.lerp(momentum, _MOMENTUM).permute(0, 2, 3, 1)  # channels-last: no copy below
-        return orthogonalised(ahead.flatten(1), self._precision).reshape(ahead.shape).permute(0, 3, 1, 2)
+    def _directions(self, *aheads: Tensor) -> list[Tensor]:
+        rows = [one.permute(0, 2, 3, 1) for one in aheads]  # channels-last: no copy below
+        return [
+            orthogonalised(one.flatten(1), self._precision).reshape(one.shape).permute(0, 3, 1, 2)
+            for one in rows
+        ]
 
 
 def _first_state(value: nn.Parameter, muon: bool) -> dict[str, Tensor]:

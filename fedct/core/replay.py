@@ -4,11 +4,12 @@ import functools
 import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Generic, TypeVar, cast
 
 import torch
 from torch import Tensor
+
+from fedct.core.shortcuts import failure_summary, nearly_equal
 
 log = logging.getLogger(__name__)
 
@@ -21,15 +22,14 @@ _DEVICES = {"cuda"}
 class Replay:
     """On a GPU, records a function's kernels once for each kind of call, and from then on launches them as one.
 
-    Only kernels are repeated. So the function must not look at a tensor's values, and whatever else changes
-    what it does must be part of `kind`.
+    Only kernels are repeated. So the function must change nothing and look at no tensor's values, and whatever
+    else decides what it does must be part of `kind`. A recording is used once it has agreed with the function.
     """
 
     def __init__(self, after_calls: int = WARM_UP_CALLS) -> None:
-        self._after_calls = after_calls
+        self._after_calls, self._dropped = after_calls, False
         self._calls: Counter[Hashable] = Counter()
-        self._recordings: dict[Hashable, _Recording] = {}
-        self._fits = True
+        self._recordings: dict[Hashable, tuple[list[int], _Recording]] = {}
 
     def run(
         self,
@@ -40,61 +40,60 @@ class Replay:
         state: Iterable[Tensor] = (),
         rng: torch.Generator | None = None,
     ) -> Results:
-        """`function(*inputs)`. `state` is every other tensor that it uses and that might move in memory."""
+        """`function(*inputs)`. `state` is every other tensor that it reads and that might move in memory."""
         device = rng.device if rng else inputs[0].device
-        kind = (kind, rng, *(one.shape for one in inputs))
-        if device.type in _DEVICES and self._fits and self._calls[kind] >= self._after_calls:
-            try:
-                with torch.cuda.device(device):
-                    addresses = [one.data_ptr() for one in state]
-                    if kind in self._recordings and self._recordings[kind].addresses != addresses:
-                        del self._recordings[kind]
-                    if kind not in self._recordings:
-                        self._recordings[kind] = _Recording.of(function, inputs, addresses, rng)
-            except torch.OutOfMemoryError:  # nothing has run yet, and memory that is shared may still suffice
-                log.info("Going on without a CUDA graph, which does not fit into the free memory.")
-                self._fits = False
-                self.release()
-            else:
-                return self._recordings[kind].replayed(inputs)
-        results = function(*inputs)
+        if self._dropped or device.type not in _DEVICES:
+            return function(*inputs)
+        kind, addresses = (kind, rng, *(one.shape for one in inputs)), [one.data_ptr() for one in state]
+        if kind in self._recordings and self._recordings[kind][0] == addresses:
+            return self._recordings[kind][1](inputs)
+        self._recordings.pop(kind, None)
+        before, plain = rng.get_state() if rng else torch.empty(0), function(*inputs)
         self._calls[kind] += 1
-        return results
+        if self._calls[kind] > self._after_calls:
+            try:
+                recording = _Recording(function, inputs, rng, device)
+                if rng:
+                    rng.set_state(before)
+                if not nearly_equal(plain, recording(inputs)):
+                    raise ValueError("its result differs from the plain one")
+                self._recordings[kind] = addresses, recording
+            except Exception as error:  # also for want of memory, which a graph shares with nothing
+                log.info("Going on without a CUDA graph: %s.", failure_summary(error))
+                self._dropped = True
+                self.release()
+        return plain
 
     def release(self) -> None:
         """A recording keeps to itself all the memory that it ever needs. The next call records anew."""
         self._recordings.clear()
 
 
-@dataclass(frozen=True)
 class _Recording(Generic[Results]):
-    graph: torch.cuda.CUDAGraph
-    inputs: list[Tensor]
-    results: Results
-    addresses: list[int]
-
-    @staticmethod
-    def of(
+    def __init__(
+        self,
         function: Callable[..., Results],
         inputs: Sequence[Tensor],
-        addresses: list[int],
         rng: torch.Generator | None,
-    ) -> "_Recording[Results]":
-        graph, own = torch.cuda.CUDAGraph(), [one.clone() for one in inputs]
-        if rng:
-            graph.register_generator_state(rng)
-        # Other threads, such as NCCL's, go on meanwhile.
-        with torch.cuda.graph(
-            graph, stream=_stream(torch.cuda.current_device()), capture_error_mode="thread_local"
-        ):
-            return _Recording(graph, own, function(*own), addresses)
+        device: torch.device,
+    ) -> None:
+        # Leaving the current stream puts it back, which torch omits if recording fails.
+        with torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream()):
+            self._graph, self._inputs = torch.cuda.CUDAGraph(), [one.clone() for one in inputs]
+            if rng:
+                self._graph.register_generator_state(rng)
+            stream = _stream(torch.cuda.current_device())
+            with torch.cuda.graph(
+                self._graph, stream=stream, capture_error_mode="thread_local"
+            ):  # NCCL has threads
+                self._results = function(*self._inputs)
 
-    def replayed(self, inputs: Sequence[Tensor]) -> Results:
-        for own, given in zip(self.inputs, inputs, strict=True):
+    def __call__(self, inputs: Sequence[Tensor]) -> Results:
+        for own, given in zip(self._inputs, inputs, strict=True):
             own.copy_(given)
-        self.graph.replay()
+        self._graph.replay()
         # The next replay overwrites the graph's own.
-        return cast(Results, [None if one is None else one.clone() for one in self.results])
+        return cast(Results, [None if one is None else one.clone() for one in self._results])
 
 
 @functools.cache

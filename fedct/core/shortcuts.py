@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Forward = Callable[..., Tensor]
 
+_AGREEMENT = 0.05  # relative; bfloat16 alone moves a gradient by about 1%
+
 
 class Network(nn.Module):
     """The part of a method that takes its time. Its `forward` draws no random numbers and needs no hooks."""
@@ -67,7 +69,7 @@ class Shortcuts:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            self._drop(shortcut, _summary(error))
+            self._drop(shortcut, failure_summary(error))
         return compute()
 
     def _try(
@@ -83,7 +85,7 @@ class Shortcuts:
             forward = shortcut.build(self._network)
             agreed = agree(plain, self._through(forward, compute))
         except Exception as error:  # a missing compiler, Triton or kernel each raise a class of their own
-            self._drop(shortcut, _summary(error))
+            self._drop(shortcut, failure_summary(error))
             return plain
         if agreed:
             proven[shortcut] = forward
@@ -104,5 +106,13 @@ class Shortcuts:
         self._offered.remove(shortcut)
 
 
-def _summary(error: Exception) -> str:
+def failure_summary(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0][:200].rstrip(".: ")
+
+
+def nearly_equal(plain: Sequence[Tensor | None], other: Sequence[Tensor | None]) -> bool:
+    """Taken as one long vector each, and as near as training needs. NaN agrees with nothing."""
+    if [one is None for one in plain] != [one is None for one in other]:
+        return False
+    a, b = (torch.cat([one.flatten().float() for one in side if one is not None]) for side in (plain, other))
+    return bool((a - b).norm() <= _AGREEMENT * a.norm())

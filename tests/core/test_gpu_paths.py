@@ -69,6 +69,25 @@ def gradient(method, device=CPU, repeats=1):
     return torch.cat([value.flatten() for value in (result.loss, *result.values)])
 
 
+def trained(method, device=GPU, patch_px=16, batch_size=4, at_once=None):
+    """The losses and the change to the weights, over two rounds. In the first, the weights move in memory."""
+    settings = replace(load_recipe(method.name, "tiny").training, steps=16, batch_size=batch_size)
+    trainer, patches = (
+        Trainer(method, method.stages()[0], settings, device, 0),
+        sampler(method.context_slices, device, patch_px),
+    )
+    if at_once:
+        trainer._gradients._portions._most[2 * method.context_slices + 1, patch_px, patch_px] = at_once
+    start = torch.cat([value.detach().flatten() for value in method.parameters()])
+    losses = []
+    for loss in trainer.run(patches, range(8)):
+        losses.append(loss)
+        for value in method.parameters() if len(losses) == 5 else ():
+            value.data = 0.99 * value.data
+    losses += trainer.run(patches, range(8, 16), proximal_weight=0.1)
+    return torch.stack(losses), torch.cat([value.detach().flatten() for value in method.parameters()]) - start
+
+
 @contextmanager
 def gpu_memory(size_bytes):
     gc.collect()
@@ -236,6 +255,42 @@ def test_the_network_compiles_as_one_graph(monkeypatch, caplog, two_slices_a_bat
     assert "Using torch.compile." in caplog.messages
 
 
+class Recorded:
+    """Like a graph, it computes on copies of its inputs."""
+
+    def __init__(self, function, *_):
+        self.function = function
+
+    def __call__(self, inputs):
+        self.calls.append(self)
+        return self.function(*(one.clone() for one in inputs))
+
+
+@pytest.mark.parametrize("at_once", [None, 3])
+def test_recording_changes_no_step_of_training(monkeypatch, caplog, at_once):
+    wanted = trained(model(), CPU, at_once=at_once)
+    monkeypatch.setattr(replay, "_DEVICES", {"cpu"})
+    monkeypatch.setattr(replay, "_Recording", Recorded)
+    monkeypatch.setattr(Recorded, "calls", calls := [], raising=False)
+    assert (
+        all(map(torch.equal, trained(model(), CPU, at_once=at_once), wanted)) and "without" not in caplog.text
+    )
+    # The sampler's and Muon's last. A gradient's is made anew when the weights move, and for the second round.
+    assert len(set(calls)) == 2 + 3 * (2 if at_once else 1)
+
+
+@pytest.mark.parametrize(
+    ("recording", "reason"),
+    [(lambda *_: lambda inputs: [inputs[0] + 1], "differs"), (lambda *_: 1 / 0, "division")],
+)
+def test_a_recording_that_is_wrong_or_fails_is_dropped(monkeypatch, caplog, recording, reason):
+    monkeypatch.setattr(replay, "_DEVICES", {"cpu"})
+    monkeypatch.setattr(replay, "_Recording", recording)
+    runner = replay.Replay()
+    assert [runner.run(0, lambda x: [2 * x], [torch.tensor(n)])[0] for n in range(8)] == list(range(0, 16, 2))
+    assert [reason in line for line in caplog.messages] == [True]
+
+
 def test_only_long_training_on_a_gpu_is_compiled():
     assert [one.name for one in gradients.shortcuts_for(GPU, 50_000)] == ["torch.compile"]
     assert not gradients.shortcuts_for(GPU, 2000) and not gradients.shortcuts_for(CPU, 50_000)
@@ -277,25 +332,6 @@ def test_a_gpu_that_really_runs_out_of_memory_goes_on(caplog):
     with gpu_memory(2e9):
         assert (restorer.candidates(slices_hu, (9,)) - wanted_hu).abs().max() < 0.01
     assert "out of memory" in caplog.text
-
-
-def trained(method, patch_px=16, batch_size=4, at_once=None):
-    """The losses and the change to the weights, over two rounds. In the first, the weights move in memory."""
-    settings = replace(load_recipe(method.name, "tiny").training, steps=16, batch_size=batch_size)
-    trainer, patches = (
-        Trainer(method, method.stages()[0], settings, GPU, 0),
-        sampler(method.context_slices, GPU, patch_px),
-    )
-    if at_once:
-        trainer._gradients._portions._most[2 * method.context_slices + 1, patch_px, patch_px] = at_once
-    start = torch.cat([value.detach().flatten() for value in method.parameters()])
-    losses = []
-    for loss in trainer.run(patches, range(8)):
-        losses.append(loss)
-        for value in method.parameters() if len(losses) == 5 else ():
-            value.data = 0.99 * value.data
-    losses += trainer.run(patches, range(8, 16), proximal_weight=0.1)
-    return torch.stack(losses), torch.cat([value.detach().flatten() for value in method.parameters()]) - start
 
 
 @needs_gpu
