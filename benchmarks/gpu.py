@@ -118,7 +118,7 @@ def train(label, recipe, shortcuts=(), replayed=True, device_count=1):
         trainer = Trainer(method, method.stages()[0], settings, device, 0, current_team())
     count = operations(lambda: method.loss(sampler.draw(settings.batch_size, rng), rng).sum().backward())
     peak()
-    with patch.object(replay, "_DEVICES", {"cuda"} if replayed else set()):
+    with patch.object(replay, "_DEVICES", replay._DEVICES if replayed else set()):
         first_s, later_s = (
             timed(lambda n=n: list(trainer.run(sampler, range(n, n + steps))))[1] for n in (0, steps)
         )
@@ -132,10 +132,10 @@ def train(label, recipe, shortcuts=(), replayed=True, device_count=1):
 
 for one in (load_recipe("corediff", "compact"), recipe) if on_gpu else (recipe,):
     method = train("eager", one, replayed=False)
-    if on_gpu:
+    if device.type in replay._DEVICES:
         train("replayed", one)
 if on_gpu:
-    train("compiled and replayed", recipe, [compiled(after_batches=50)])
+    train("compiled", recipe, [compiled(after_batches=50)])
 if len(devices) > 1:
     with training_on(devices):
         train(f"on {len(devices)} devices", recipe, device_count=len(devices))

@@ -3,7 +3,8 @@
 import functools
 import logging
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Generic, TypeVar, cast
 
 import torch
@@ -16,7 +17,8 @@ log = logging.getLogger(__name__)
 Results = TypeVar("Results", bound=Sequence[Tensor | None])
 
 WARM_UP_CALLS = 3  # cuDNN tunes itself in these, which it cannot do while a graph is recorded
-_DEVICES = {"cuda"}
+# In older versions, a recording that fails leaves its random generator unusable.
+_DEVICES = {"cuda"} if torch.__version__ >= "2.13" else set()
 
 
 class Replay:
@@ -83,9 +85,12 @@ class _Recording(Generic[Results]):
             if rng:
                 self._graph.register_generator_state(rng)
             stream = _stream(torch.cuda.current_device())
-            with torch.cuda.graph(
-                self._graph, stream=stream, capture_error_mode="thread_local"
-            ):  # NCCL has threads
+            with (
+                _own_cublas_workspace(),
+                torch.cuda.graph(
+                    self._graph, stream=stream, capture_error_mode="thread_local"
+                ),  # NCCL has threads
+            ):
                 self._results = function(*self._inputs)
 
     def __call__(self, inputs: Sequence[Tensor]) -> Results:
@@ -96,7 +101,17 @@ class _Recording(Generic[Results]):
         return cast(Results, [None if one is None else one.clone() for one in self._results])
 
 
+@contextmanager
+def _own_cublas_workspace() -> Iterator[None]:
+    """Otherwise a graph would borrow that of an earlier one, which frees it when it goes."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
 @functools.cache
 def _stream(device_index: int) -> torch.cuda.Stream:
-    """torch's own stays on the first GPU that it met, and each further one would keep a workspace for cuBLAS."""
+    """torch's own stays on the first GPU that it met."""
     return torch.cuda.Stream(device_index)

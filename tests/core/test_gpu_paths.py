@@ -25,6 +25,9 @@ from fedct.errors import FedctError, InputError
 SCAN = generate_phantom(11, slices=8, size_px=64).scan
 GPU = torch.device("cuda")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+needs_graphs = pytest.mark.skipif(
+    not (torch.cuda.is_available() and replay._DEVICES), reason="needs a CUDA device and torch 2.13"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -334,7 +337,7 @@ def test_a_gpu_that_really_runs_out_of_memory_goes_on(caplog):
     assert "out of memory" in caplog.text
 
 
-@needs_gpu
+@needs_graphs
 @pytest.mark.parametrize(("name", "at_once"), [("corediff", None), ("corediff", 3), ("redcnn", None)])
 def test_a_gpu_replays_training_as_it_would_run_it(monkeypatch, in_float32, name, at_once):
     replays, launch = [], torch.cuda.CUDAGraph.replay
@@ -354,7 +357,18 @@ def test_a_gpu_that_really_runs_out_of_memory_trains_on(caplog):
     assert "out of memory" in caplog.text and losses.isfinite().all() and change.any()
 
 
-@needs_gpu
+@needs_graphs
+def test_a_graph_outlives_one_that_was_recorded_before_it():
+    first, second = replay.Replay(0), replay.Replay(0)
+    long = torch.randn(16, 2**18, device=GPU)  # cuBLAS splits such a product, in its workspace
+    for runner in (first, second):
+        (wanted,) = runner.run(0, lambda one: [one @ one.T], [long])
+    first.release()
+    torch.cuda.empty_cache()
+    assert torch.allclose(second.run(0, None, [long])[0], wanted, atol=1)
+
+
+@needs_graphs
 def test_a_graph_that_does_not_fit_is_left_out(caplog):
     rng, runner = torch.Generator(GPU), replay.Replay()
 
