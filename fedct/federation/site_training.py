@@ -5,7 +5,6 @@ import hashlib
 import json
 import logging
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +17,7 @@ from fedct.config import Recipe
 from fedct.core.methods.method import Method, Stage
 from fedct.core.training import Trainer, fitting_data
 from fedct.errors import InputError
-from fedct.federation.messages import Hex, Privacy, Training
+from fedct.federation.messages import Hex, Privacy, Task, Training
 from fedct.federation.records import Record
 from fedct.federation.site_privacy import PrivateRounds, StudyPrivacy
 from fedct.federation.update_checks import within_reach
@@ -51,7 +50,7 @@ class StageTraining:
     def __init__(
         self,
         site: str,
-        study: str,
+        task: Task,
         work: Training,
         recipe: Recipe,
         method: Method,
@@ -64,8 +63,9 @@ class StageTraining:
         self.stage, self._path, self._round_steps = stage, path, recipe.training.round_steps
         self._method_name, self._privacy = method.name, privacy
         self._schedule = recipe.training.for_stage(stage.name, work.stage_steps)
+        # The recipe as it was sent, without the settings that a later release has added.
+        facts: list[object] = [task.study, task.recipe, stage.name]
         # What was learnt without privacy, or from another cohort, must not pass for private.
-        facts: list[object] = [study, asdict(recipe), stage.name]
         facts += [privacy.budget.settings.cohort, privacy.budget.settings.directions] if privacy else []
         self._stage_sha256 = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
         self._private = privacy and PrivateRounds(privacy, recipe, method, stage, data, device)

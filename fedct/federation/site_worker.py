@@ -99,7 +99,7 @@ class SiteWorker:
             if isinstance(task.work, Training):
                 self._policy.require_whole_round(task.work, recipe)
                 scores = self._scores("round_scores", task, method)
-                update, change = self._train(task.study, task.work, recipe, method)
+                update, change = self._train(task, task.work, recipe, method)
                 reply = Reply(update=update, scores=scores)
             else:
                 self._keep(task, task.work, method)
@@ -135,7 +135,7 @@ class SiteWorker:
             raise InputError(f"The coordinator sent {error}. Check that both run the same fedct.") from None
         return method
 
-    def _train(self, study: str, work: Training, recipe: Recipe, method: Method) -> tuple[Update, Tensor]:
+    def _train(self, task: Task, work: Training, recipe: Recipe, method: Method) -> tuple[Update, Tensor]:
         stage = next((stage for stage in method.stages() if stage.name == work.stage), None)
         if stage is None:
             raise InputError(
@@ -152,7 +152,7 @@ class SiteWorker:
             self._training = (
                 StageTraining(
                     site,
-                    study,
+                    task,
                     work,
                     recipe,
                     method,
@@ -167,7 +167,7 @@ class SiteWorker:
         training, slices = self._training
         change, spent = training.change(work, self._progress)
         update = Update(
-            study=study,
+            study=task.study,
             round=work.round,
             layout_sha256=layout_digest(stage.parameters()),
             training_slices=self._policy.shared_count(slices),

@@ -1,7 +1,7 @@
 """A site's settings hold, whatever its coordinator sends."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict, make_dataclass, replace
 from functools import cache
 
 import pytest
@@ -10,7 +10,7 @@ import torch
 from fedct.config import build_method, load_recipe
 from fedct.core.hardware import CPU
 from fedct.core.methods.diffuce import latent_path
-from fedct.core.training import Trainer
+from fedct.core.training import Trainer, TrainingSettings
 from fedct.errors import InputError
 from fedct.federation.client import join_study
 from fedct.federation.envelope import Envelope
@@ -113,6 +113,15 @@ def test_a_restarted_site_keeps_its_optimiser_and_trains_no_round_twice(site, mo
     assert torch.equal(site().handle(task(number=2)).values, expected)
     path.write_bytes(saved[:-9])
     assert reply((worker := site()).handle(task(number=2))).failure and "is damaged" in str(worker.error)
+
+
+def test_a_saved_round_is_known_after_an_upgrade_has_added_a_setting(site, monkeypatch):
+    expected = site().handle(task()).values
+    later = make_dataclass("Later", [("added", int, 0)], bases=(TrainingSettings,), frozen=True)
+    upgraded = replace(RECIPE, training=later(**asdict(RECIPE.training)))
+    monkeypatch.setattr(SitePolicy, "recipe", lambda *_: upgraded)
+    monkeypatch.delattr(Trainer, "run")
+    assert torch.equal(site().handle(task()).values, expected)
 
 
 def test_a_study_that_breaks_the_sites_limits_does_not_get_its_enrolment(
