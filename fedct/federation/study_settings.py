@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from fedct.config import DEFAULT_PRESET, build_method, load_recipe
 from fedct.core.limits import require_within
+from fedct.core.methods.corediff.method import CoreDiff
 from fedct.core.methods.registry import STUDY_METHODS
 from fedct.errors import InputError
 from fedct.federation.address import Address
@@ -17,7 +18,7 @@ from fedct.federation.server_folder import ServerFolder, StudyFolder
 from fedct.federation.strategy import StrategySettings
 from fedct.federation.study import Event, MethodPlan, Plan, Study
 from fedct.settings import parse_settings, read_settings
-from fedct.storage.model_file import Model, load_model, located
+from fedct.storage.model_file import STARTER, STARTER_FILE, Model, load_model, located
 
 log = logging.getLogger(__name__)
 
@@ -120,9 +121,9 @@ def choose_study(
     study = Study(id=secrets.token_hex(8), plan=settings.plan(source, initial), given=given)
     if not (current and stored):
         return folder.next_study(), study, settings
-    if _request(given, study.plan) == _request(stored.given, stored.plan):
-        study = study.model_copy(update={"plan": stored.plan})  # even if a later release has other presets
-    before, after = stored.plan.flat(), study.plan.flat()
+    # The same request goes on with the stored plan, even if a later release has other presets or another starter.
+    plan = stored.plan if _request(given, study.plan) == _request(stored.given, stored.plan) else study.plan
+    before, after = stored.plan.flat(), plan.flat()
     changed = next((key for key in before | after if before.get(key) != after.get(key)), None)
     if new:
         finished = all(current.model(name).exists() for name in stored.plan.methods)
@@ -137,7 +138,7 @@ def choose_study(
             return folder.next_study(), study, settings
         log.info("This command began an unfinished study, which goes on. To begin afresh, change its seed.")
     if changed is None:
-        return current, study.model_copy(update={"id": stored.id}), settings
+        return current, study.model_copy(update={"id": stored.id, "plan": plan}), settings
     if not (current.checkpoint.exists() or Event.read_journal(current.history)):
         log.info("The settings have changed, and no round had finished: the study starts afresh.")
         return current, study, settings
@@ -150,8 +151,10 @@ def choose_study(
 
 def _request(given: Mapping[str, Any], plan: Plan) -> str:
     """What the user asked for, without what the presets filled in."""
-    asked = {key: given.get(key) for key in sorted(_PLAN_KEYS - {"strategy"})}
-    initial = [method.initial_model for method in plan.methods.values()]
+    asked = {key: given.get(key) for key in sorted(_PLAN_KEYS - {"strategy", "init"})}
+    initial = {name: method.initial_model for name, method in plan.methods.items()}
+    if any(Path(path).match(STARTER_FILE) for path in given.get("init", ())):
+        initial[CoreDiff.name] = STARTER
     return json.dumps([asked, plan.strategy, initial], sort_keys=True, default=str)
 
 

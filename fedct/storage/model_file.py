@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 STARTER = "starter"
+STARTER_FILE = "fedct/starter/starter.safetensors"  # within an installation
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def located(path: Path) -> Path:
     if path.is_file():
         log.warning("Using the file %s, and not the packaged starter model.", path.absolute())
         return path
-    return Path(__file__).parents[1] / STARTER / "starter.safetensors"
+    return Path(__file__).parents[2] / STARTER_FILE
 
 
 def load_model(path: Path) -> Model:

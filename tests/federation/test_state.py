@@ -22,6 +22,7 @@ from fedct.federation.study_settings import StudySettings, choose_study
 from fedct.federation.weights import flatten
 from fedct.storage.atomic_write import write_file
 from fedct.storage.home import SiteFolder
+from fedct.storage.model_file import STARTER_FILE, load_model
 from tests.federation.machines import content_of, free_address
 
 PROJECT = Path(__file__).parents[2]
@@ -141,6 +142,17 @@ def test_the_same_settings_resume_a_study_whose_presets_have_since_changed(serve
     begun.definition.write_text(json.dumps(values))
     folder, study, _ = choose_study(server, None, values["given"], new=False)
     assert folder == begun and study.plan.flat()["corediff.model.sampling_steps"] == 7
+
+
+def test_a_study_keeps_the_starter_of_the_release_that_began_it(server, trained_model, tmp_path):
+    write_file(earlier := tmp_path / "site-packages" / STARTER_FILE, trained_model.read_bytes())
+    options = {"preset": "tiny", "rounds": 2}
+    folder, study, _ = choose_study(server, None, options | {"init": earlier}, new=False)
+    study.write(folder.definition)
+    resumed = choose_study(server, None, options | {"init": "starter"}, new=False)[1]
+    assert (resumed.id, resumed.plan) == (study.id, study.plan)
+    another = choose_study(server, None, options | {"init": "starter"}, new=True)[1]
+    assert another.plan.methods["corediff"].initial_model == load_model(Path("starter")).id
 
 
 def test_a_begun_study_keeps_its_plan(server, begun):
