@@ -21,7 +21,7 @@ from fedct.storage.calibration_file import (
     site_calibrations,
 )
 from fedct.storage.model_file import Model
-from fedct.workflows.holdings import calibrations_of, choose_models, choose_site, ids_in_use
+from fedct.workflows.holdings import choose_models, choose_site, ids_in_use, method_calibrations
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,7 @@ class Choice:
     blend: Blend
     entry: _Stored | None  # the calibration that gave the blend
     stored: list[_Stored]  # those that it was chosen from
+    foreign: list[_Stored]  # those of the method's other models, such as the one that this replaced
 
     def __str__(self) -> str:
         state = "uncalibrated"
@@ -54,10 +55,15 @@ class Choice:
 
     def announce(self, protocol: Protocol, patient: str = "") -> None:
         if self.entry is None:
-            others = any(one.protocol.matches(protocol) for _, one in self.stored)
-            log.info(
-                "Using no calibration for %s%s.", protocol, ": its alignments are to other patients" * others
-            )
+            if any(one.protocol.matches(protocol) for _, one in self.stored):
+                log.info("Using no calibration for %s: its alignments are to other patients.", protocol)
+            elif any(one.protocol.matches(protocol) for _, one in self.foreign):
+                log.warning(
+                    "Using no calibration for %s: another model was calibrated for it, not this one.",
+                    protocol,
+                )
+            else:
+                log.info("Using no calibration for %s.", protocol)
             return
         path, calibration = self.entry
         if not calibration.suits(patient):
@@ -127,10 +133,12 @@ class Denoiser:
         """What a patient's scan of this protocol gets. Without a protocol, only a named calibration applies."""
         model, restorer = self._load(protocol)
         schedule = model.method.schedule(self._steps)
-        stored = calibrations_of(model, self._site) if self._calibrated and not self._forced else []
+        known = method_calibrations(model, self._site) if self._calibrated and not self._forced else []
+        stored = [entry for entry in known if entry[1].model_id == model.id]
+        foreign = [entry for entry in known if entry[1].model_id != model.id]
         stored = [entry for entry in stored if self._steps is None or entry[1].blend.schedule == schedule]
         entry = self._forced or (matching_calibration(stored, protocol, patient) if protocol else None)
-        return Choice(model, restorer, entry[1].blend if entry else Blend(schedule), entry, stored)
+        return Choice(model, restorer, entry[1].blend if entry else Blend(schedule), entry, stored, foreign)
 
     def derive(self, series: Series) -> tuple[Iterable[Hu], Derivation]:
         model, restorer = self.load(series)

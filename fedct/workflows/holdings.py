@@ -66,5 +66,10 @@ def ids_in_use(site: SiteFolder) -> set[str | None]:
 
 def calibrations_of(model: Model, site: SiteFolder) -> list[tuple[Path, Calibration]]:
     """Those that this model can use, newest first."""
+    return [entry for entry in method_calibrations(model, site) if entry[1].model_id == model.id]
+
+
+def method_calibrations(model: Model, site: SiteFolder) -> list[tuple[Path, Calibration]]:
+    """Those for any model of this one's method, newest first."""
     stored = site_calibrations(*{site, SiteFolder.local()})
-    return [(path, calibration) for path, calibration in stored if calibration.model_id == model.id]
+    return [entry for entry in stored if entry[1].method == model.method.name]

@@ -80,6 +80,14 @@ def test_the_perceptual_objective_reads_vgg_from_a_folder(scans, site, small_vgg
     assert result.calibration.kept and result.calibration.loss_after < 0.9 * result.calibration.loss_before
 
 
+def test_a_calibration_that_a_new_model_left_behind_is_mentioned(scans, site, tmp_path, caplog):
+    calibrate(scans("half", 0, 2), scans("full", 0, 2))
+    denoise(scans("low", 1, 0), tmp_path / "a", model="starter", site="mayo")
+    assert "another model was calibrated" not in caplog.text
+    result = denoise(scans("half", 1, 0), tmp_path / "b", model="starter", site="mayo")
+    assert result.series[0].calibration is None and "another model was calibrated" in caplog.text
+
+
 def test_a_calibration_stays_with_its_protocol_unless_forced(scans, site, tmp_path, caplog):
     (result,) = calibrate(scans("half", 0, 2), scans("full", 0, 2))
     assert denoise(scans("low", 1), tmp_path / "a").series[0].calibration is None
