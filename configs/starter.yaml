@@ -7,6 +7,7 @@ data:
 model:
   relative_loss_floor_hu: 1
   keep_levels: true
+  level_cell_px: 4  # about a small lesion, which so keeps more of its contrast
 training:
   steps: 10000
   average_steps: 500

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from fedct.cli.main import main
-from fedct.config import load_recipe
+from fedct.config import build_method, load_recipe
 from fedct.core.inference import Restorer
 from fedct.core.physics.phantoms import generate_phantom
 from fedct.errors import InputError
@@ -31,6 +31,7 @@ def test_it_is_small_and_is_what_its_recipe_and_its_card_describe():
     assert (
         model.provenance["training"] == asdict(recipe.training)
         and model.provenance["credits"] == config["credits"]
+        and model.method.settings == build_method("corediff", recipe.model).settings
     )
 
 
@@ -61,10 +62,11 @@ def test_training_and_studies_start_from_it_and_keep_its_credits(phantom_site, t
     assert study.plan.methods["corediff"].initial_model == load_model(PATH).id
 
 
-def test_soft_tissue_keeps_its_mean_under_noise_that_shifts_the_network_alone():
+def test_soft_tissue_keeps_its_mean_even_where_the_network_shifts_it():
     clean_hu, method = generate_phantom(3, 1, 256).scan.hu[0], load_model(PATH).method
     noise_hu = 160 * np.random.default_rng(0).standard_normal(clean_hu.shape, np.float32)
     noisy_hu = np.maximum(clean_hu + noise_hu, -1024)
+    method.network.output.bias.data += 10 / method.settings.output_unit_hu
 
     def shift_hu():
         (restored_hu,) = Restorer(method).restore(lambda _: noisy_hu, (False,))
@@ -75,8 +77,8 @@ def test_soft_tissue_keeps_its_mean_under_noise_that_shifts_the_network_alone():
     assert shift_hu() > 4
 
 
-def test_its_setting_leaves_the_files_of_other_models_as_they_were(identity_model):
-    assert b"keep_levels" not in model_bytes(load_model(identity_model).method, {})
+def test_its_settings_leave_the_files_of_other_models_as_they_were(identity_model):
+    assert b"level" not in model_bytes(load_model(identity_model).method, {})
 
 
 @pytest.mark.parametrize(("patient", "non_local_means_db"), [("L096", 4.5), ("L143", 3.8)])

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -34,6 +35,7 @@ class CoreDiffSettings:
     rollout_share: float = 0.0  # of training slices that are sampled in two steps
     relative_loss_floor_hu: float | None = None  # if set, a loss is relative to its slice's noise plus this
     keep_levels: bool = field(default=False, metadata=ONLY_IF_SET)  # soft tissue keeps the input's local mean
+    level_cell_px: Literal[4, 8] = field(default=8, metadata=ONLY_IF_SET)  # that mean is over 3 x 3 of these
 
     def __post_init__(self) -> None:
         require_within(1, 256, width=self.width)
@@ -119,7 +121,7 @@ class CoreDiff(Method):
         input_hu = self._middle(padded_hu)
         images_hu = torch.cat([image for _, image in self.sample(padded_hu, schedule)], dim=1)
         if self.settings.keep_levels:
-            images_hu = with_levels_of(input_hu, images_hu)
+            images_hu = with_levels_of(input_hu, images_hu, self.settings.level_cell_px)
         return torch.cat([input_hu, images_hu], dim=1)[..., :rows, :columns]
 
     def _noise_share(self, t: Tensor) -> Tensor:
