@@ -3,6 +3,7 @@
 preset: paper
 model:
   sampling_steps: 10
+  input_share: 0
   hu_range: [-1024, 3072]
   input_zero_hu: -1024
   input_unit_hu: 4096

@@ -78,7 +78,8 @@ def test_soft_tissue_keeps_its_mean_even_where_the_network_shifts_it():
 
 
 def test_its_settings_leave_the_files_of_other_models_as_they_were(identity_model):
-    assert b"level" not in model_bytes(load_model(identity_model).method, {})
+    content = model_bytes(load_model(identity_model).method, {})
+    assert not any(name in content for name in (b"keep_levels", b"level_cell_px", b"input_share"))
 
 
 @pytest.mark.parametrize(("patient", "non_local_means_db"), [("L096", 4.5), ("L143", 3.8)])

@@ -6,7 +6,8 @@ paper:
     width: 64
     depths: [2, 3, 6, 3, 2]
     modulation_width: 32
-    sampling_steps: 3  # two gain more PSNR, but change the noise's texture more than ten do
+    sampling_steps: 2
+    input_share: 0.125  # two steps smooth more than ten, and this gives the noise its texture back
     <<: &tuned
       hu_range: [-1400, 3072]
       input_zero_hu: 0

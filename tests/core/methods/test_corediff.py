@@ -49,6 +49,15 @@ def test_degradation_keeps_the_mean_and_ends_at_the_low_dose_slice():
     assert (degraded - clean)[:, 0, 0, 0].numpy() == pytest.approx([0.09, *range(10, 100, 10)], abs=1e-4)
 
 
+def test_a_share_of_the_input_joins_the_result_of_a_short_schedule_alone():
+    plain, sharing = randomised(SMALL), randomised(replace(SMALL, input_share=0.25))
+    slices_hu, short = 50 * torch.randn(2, 3, 16, 16), plain.schedule(2)
+    before_hu, after_hu = plain.candidates(slices_hu, short), sharing.candidates(slices_hu, short)
+    assert torch.equal(after_hu[:, :-1], before_hu)  # so a calibration can still reach the smoothest
+    assert torch.allclose(after_hu[:, -1], 0.75 * before_hu[:, -1] + 0.25 * slices_hu[:, 1], atol=1e-3)
+    assert torch.equal(*(one.candidates(slices_hu, one.schedule(10)) for one in (plain, sharing)))
+
+
 @pytest.mark.parametrize("total", [1, 2, 3, 10, 37])
 def test_any_number_of_steps_out_of_any_total(total):
     method = randomised(replace(SMALL, time_steps=total, sampling_steps=1))

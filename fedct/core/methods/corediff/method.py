@@ -36,6 +36,7 @@ class CoreDiffSettings:
     relative_loss_floor_hu: float | None = None  # if set, a loss is relative to its slice's noise plus this
     keep_levels: bool = field(default=False, metadata=ONLY_IF_SET)  # soft tissue keeps the input's local mean
     level_cell_px: Literal[4, 8] = field(default=8, metadata=ONLY_IF_SET)  # that mean is over 3 x 3 of these
+    input_share: float = field(default=0.0, metadata=ONLY_IF_SET)  # in the result of fewer than T steps
 
     def __post_init__(self) -> None:
         require_within(1, 256, width=self.width)
@@ -46,7 +47,7 @@ class CoreDiffSettings:
         require_within(1, self.time_steps, sampling_steps=self.sampling_steps)
         require_scaling(self.hu_range, self.input_unit_hu, self.output_unit_hu, self.relative_loss_floor_hu)
         require_within(-1e4, 1e4, input_zero_hu=self.input_zero_hu)
-        require_within(0, 1, rollout_share=self.rollout_share)
+        require_within(0, 1, rollout_share=self.rollout_share, input_share=self.input_share)
 
 
 class CoreDiff(Method):
@@ -114,7 +115,7 @@ class CoreDiff(Method):
     def candidates(
         self, degraded_hu: Tensor, schedule: tuple[int, ...], alignment: Alignment | None = None
     ) -> Tensor:
-        """The input, then the image after each step."""
+        """The input, then the image after each step, and the last with `input_share` if that applies."""
         rows, columns = degraded_hu.shape[-2:]
         right, below = (max(SMALLEST_PX - n, -n % SIZE_MULTIPLE_PX) for n in (columns, rows))
         padded_hu = F.pad(degraded_hu, (0, right, 0, below), mode="replicate")
@@ -122,7 +123,10 @@ class CoreDiff(Method):
         images_hu = torch.cat([image for _, image in self.sample(padded_hu, schedule)], dim=1)
         if self.settings.keep_levels:
             images_hu = with_levels_of(input_hu, images_hu, self.settings.level_cell_px)
-        return torch.cat([input_hu, images_hu], dim=1)[..., :rows, :columns]
+        parts_hu = [input_hu, images_hu]
+        if self.settings.input_share and len(schedule) < self.settings.time_steps:
+            parts_hu.append(torch.lerp(images_hu[:, -1:], input_hu, self.settings.input_share))
+        return torch.cat(parts_hu, dim=1)[..., :rows, :columns]
 
     def _noise_share(self, t: Tensor) -> Tensor:
         """1 - alpha: from 0.001 at step 0 to 1 at the last step, where the image is the low-dose slice."""
