@@ -1,39 +1,52 @@
-# `make demo` and `make test` set up all they need in .venv. Choose the interpreter with PYTHON=python3.12.
+# `make demo` and `make test` set up all they need in .venv. Choose the interpreter with PYTHON=/path/to/python.
 
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
 BIN := .venv/bin
-INSTALLED := .venv/.installed
-TORCH := torch==2.13.0
+ENVIRONMENT := .venv/.python-$(VERSION)
+PACKAGE := .venv/.package
+TOOLS := .venv/.tools
+# The pins are constraints, so that a CPU build of torch brings no CUDA libraries with it.
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint requirements.lock --editable
 
 .PHONY: demo test lint install lock
 
-demo: $(INSTALLED)
+demo: $(PACKAGE)
 	$(BIN)/fedct demo $(ARGS)
 
-test: $(INSTALLED)
+test: $(TOOLS)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
-lint: $(INSTALLED)
+lint: $(TOOLS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-install: $(INSTALLED)
+install: $(TOOLS)
 
-# The pins are constraints, so that a CPU build of torch brings no CUDA libraries with it.
-$(INSTALLED): requirements.lock pyproject.toml
-	@$(BIN)/python -m pip --version >/dev/null 2>&1 || { \
-	  $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
-	    echo "fedct needs Python 3.11 or later, but $(PYTHON) gives: $$($(PYTHON) --version 2>&1)." >&2; \
-	    echo "Install a newer one and name it, such as: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; \
+# An environment of the right version is kept, since it may hold the user's own build of torch.
+recent = $(1) -c 'import sys; sys.exit(sys.version_info < tuple(map(int, "$(VERSION)".split("."))))' 2>/dev/null
+$(ENVIRONMENT):
+	@$(call recent,$(BIN)/python) && $(BIN)/python -m pip --version >/dev/null 2>&1 || { \
+	  $(call recent,$(PYTHON)) || { \
+	    echo "fedct needs Python $(VERSION), but $(PYTHON) gives: $$($(PYTHON) --version 2>&1)." >&2; \
+	    echo "Install it, or name it, such as: make $(MAKECMDGOALS) PYTHON=/path/to/python" >&2; \
 	    exit 1; }; \
 	  $(PYTHON) -m venv --clear .venv; }
-	$(BIN)/python -m pip install --disable-pip-version-check --constraint requirements.lock --editable '.[dev]'
 	@touch $@
 
+$(PACKAGE): $(ENVIRONMENT) requirements.lock pyproject.toml
+	$(INSTALL) .
+	@touch $@
+
+# Apart from the package, because one of the tests' libraries has to be compiled.
+$(TOOLS): $(ENVIRONMENT) requirements.lock pyproject.toml
+	$(INSTALL) '.[dev]'
+	@touch $@ $(PACKAGE)
+
 # Run this after changing the dependencies in pyproject.toml. It needs uv, and resolves for every platform
-# and Python at once. Pins stay as they are where they can: `make lock ARGS=--upgrade` renews them all.
+# at once. Pins stay as they are where they can: `make lock ARGS=--upgrade` renews them all.
 lock:
-	echo '$(TORCH)' | uv pip compile pyproject.toml - --extra dev --universal --python-version 3.11 \
+	uv pip compile pyproject.toml --extra dev --universal --python-version $(VERSION) \
 	  --quiet --no-annotate --custom-compile-command 'make lock' --output-file requirements.lock $(ARGS)

@@ -30,7 +30,7 @@ def slices_hu(folder):
 
 
 def describe(images, normal):
-    noise_hu = fmean(map(slice_noise_hu, slices_hu(images), slices_hu(normal)))
+    noise_hu = fmean(map(slice_noise_hu, slices_hu(images), slices_hu(normal), strict=True))
     return f"{evaluate(images, normal).scores.psnr:.2f} dB, noise {noise_hu:.1f} HU"
 
 

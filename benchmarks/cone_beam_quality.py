@@ -28,7 +28,7 @@ method = load_model(arguments.model).method
 
 def best_line(scan):
     """The slope and offset that suit the scored slices best."""
-    body = ~np.isnan(np.stack(list(map(in_body, scan.ct_hu, scan.cbct_hu))))
+    body = ~np.isnan(np.stack(list(map(in_body, scan.ct_hu, scan.cbct_hu, strict=True))))
     return np.polyval(np.polyfit(scan.cbct_hu[body], scan.ct_hu[body], 1), scan.cbct_hu)
 
 

@@ -1,7 +1,7 @@
 # One image for the coordinator and the sites. Build it from the repository's root:
 #   docker build -f docker/Dockerfile -t fedct:cuda .
 #   docker build -f docker/Dockerfile -t fedct:cpu --build-arg TORCH=cpu .
-FROM python:3.11-slim
+FROM python:3.14-slim
 
 # cuda: PyPI's torch, which brings the CUDA libraries and also runs without a GPU. cpu: several GB less.
 ARG TORCH=cuda

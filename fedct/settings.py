@@ -8,14 +8,12 @@ import typing
 from collections.abc import Mapping
 from itertools import product
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pydantic
 import yaml
 
 from fedct.errors import InputError
-
-T = TypeVar("T")
 
 _LARGEST_FILE_BYTES = 1 << 20
 
@@ -57,7 +55,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     return values or {}
 
 
-def parse_settings(cls: type[T], values: Mapping[str, Any], source: str) -> T:
+def parse_settings[T](cls: type[T], values: Mapping[str, Any], source: str) -> T:
     """Build a settings dataclass. `source` names where the values came from, for the error."""
     _refuse_misfits(cls, values, source, "")
     try:

@@ -70,7 +70,7 @@ class Tracker:
         self._entries.extend(list(entries))
         self._wake.set()
 
-    def follow_with(self, follower: Callable[["MlflowClient", str], None]) -> None:
+    def follow_with(self, follower: Callable[[MlflowClient, str], None]) -> None:
         """Call this with the study's run, on the tracker's thread: after each write, and every few seconds."""
         self._follower = follower
         self._wake.set()
@@ -148,7 +148,7 @@ class Tracker:
         caption += f" After `fedct compare`: [was joining worth it?]({report})"
         return "\n".join([caption, "", *table])
 
-    def _connect(self) -> "MlflowClient":
+    def _connect(self) -> MlflowClient:
         client, self._experiment_id = open_store(self._store, self._artifacts)
         from mlflow.entities import Param
 
@@ -160,7 +160,7 @@ class Tracker:
         self._client = client
         return client
 
-    def _run(self, client: "MlflowClient", site: str | None) -> str:
+    def _run(self, client: MlflowClient, site: str | None) -> str:
         if site not in self._runs:
             tags = {"fedct.study": self._study_id}
             if site is not None:
@@ -189,7 +189,7 @@ def is_server(uri: str) -> bool:
     return urlsplit(uri).scheme in ("http", "https")
 
 
-def open_store(store: Path | str, artifacts: Path | None = None) -> tuple["MlflowClient", str]:
+def open_store(store: Path | str, artifacts: Path | None = None) -> tuple[MlflowClient, str]:
     """A client for an SQLite file or a tracking URI, and the id of fedct's experiment there.
 
     Both are created if need be. In a database, the new experiment expects its files in `artifacts`.

@@ -48,7 +48,7 @@ def command(
     show({"calibrations": entries}, "\n\n".join(map(_describe, results)), as_json)
 
 
-def _describe(result: "Calibrated") -> str:
+def _describe(result: Calibrated) -> str:
     fit, lines = result.calibration, list(result.notes)
     if fit.loss_before is not None:
         lines.append(

@@ -33,7 +33,7 @@ def command(output: Path | None, study: str | None, store: str | None, as_json: 
     show(result.as_json() | {"logged": result.logged}, "\n".join(map(printable, lines)), as_json)
 
 
-def described(methods: Mapping[str, Sequence["SiteResults"]]) -> list[str]:
+def described(methods: Mapping[str, Sequence[SiteResults]]) -> list[str]:
     from fedct.comparison import tables
 
     lines = []

@@ -48,7 +48,7 @@ def check(folder: Path, as_json: bool, **options: Any) -> None:
         raise InputError(f"Nothing in {folder} can train. Name a folder of CT images.")
 
 
-def _series_lines(series: "CheckedSeries") -> list[str]:
+def _series_lines(series: CheckedSeries) -> list[str]:
     state = {"training": "Trains", "held_out": "Held out"}.get(series.split or "", "Unusable")
     lines = [f"{state:<10}{series.path}"]
     if series.shape:

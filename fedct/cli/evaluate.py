@@ -99,7 +99,7 @@ def command(
     show(as_dict(result, paths=show_paths) | {"body": body}, _text(result, show_paths), as_json)
 
 
-def _text(result: "Evaluation", show_paths: bool) -> str:
+def _text(result: Evaluation, show_paths: bool) -> str:
     """A table for each convention, so that no column passes for another's."""
     by_convention = defaultdict(list)
     for measure in result.measures.values():
@@ -116,7 +116,7 @@ def _text(result: "Evaluation", show_paths: bool) -> str:
     return "\n\n".join(blocks)
 
 
-def _table(result: "Evaluation", measures: Sequence["Measure"], *, with_slices: bool) -> str:
+def _table(result: Evaluation, measures: Sequence[Measure], *, with_slices: bool) -> str:
     def cells(values: Sequence[float | None]) -> list[str]:
         pairs = zip(values, measures, strict=True)
         return ["-" if value is None else f"{value:z.{measure.decimals}f}" for value, measure in pairs]

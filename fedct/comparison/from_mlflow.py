@@ -30,7 +30,7 @@ class TrackedStudy:
     methods: dict[str, list[SiteResults]]
 
 
-def read_study(client: "MlflowClient", experiment_id: str, study: str | None) -> TrackedStudy:
+def read_study(client: MlflowClient, experiment_id: str, study: str | None) -> TrackedStudy:
     """The newest study, or the one with this number or id."""
     found = client.search_runs([experiment_id], "tags.`fedct.site` IS NULL", max_results=_MOST_RUNS)
     runs = [run for run in found if "fedct.study" in run.data.tags]
@@ -59,11 +59,11 @@ def read_study(client: "MlflowClient", experiment_id: str, study: str | None) ->
     return TrackedStudy(parent.info.run_id, parent.info.run_name, finished, results)
 
 
-def _site(run: "Run") -> str:
+def _site(run: Run) -> str:
     return run.data.tags["fedct.site"]
 
 
-def _results(run: "Run", method: str, least_step: int) -> SiteResults:
+def _results(run: Run, method: str, least_step: int) -> SiteResults:
     """Scores are set side by side only if one message brought them, since only then are the patients the same."""
     messages: dict[int, dict[str, float]] = defaultdict(dict)
     for metric in run.data.to_proto().metrics:  # the latest of each name, with its time

@@ -28,13 +28,13 @@ class Gradient:
     loss: Tensor
     values: Sequence[Tensor | None]  # by parameter; None where the loss does not depend on it
 
-    def __add__(self, other: "Gradient") -> "Gradient":
+    def __add__(self, other: Gradient) -> Gradient:
         pairs = zip(self.values, other.values, strict=True)
         return Gradient(
             self.loss + other.loss, [a if b is None else b if a is None else a + b for a, b in pairs]
         )
 
-    def agrees_with(self, other: "Gradient") -> bool:
+    def agrees_with(self, other: Gradient) -> bool:
         return nearly_equal(self.values, other.values) and nearly_equal([self.loss], [other.loss])
 
 

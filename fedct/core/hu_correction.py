@@ -108,7 +108,7 @@ class Peaks:
     tissue_hu: float | None
 
     @classmethod
-    def of(cls, hu: Tensor) -> "Peaks":
+    def of(cls, hu: Tensor) -> Peaks:
         edges_hu = np.arange(-1200, 500, _PEAK_BIN_HU)
         counts = gaussian_filter1d(np.histogram(box_mean(hu, 5).numpy(), edges_hu)[0].astype(float), 2)
         centres_hu = edges_hu[:-1] + _PEAK_BIN_HU / 2

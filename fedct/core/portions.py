@@ -3,15 +3,12 @@
 import logging
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import torch
 
 from fedct.errors import FedctError
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 class TooLargeError(FedctError, MemoryError):
@@ -33,7 +30,7 @@ class Portions:
         self._device, self._advice = device, advice
         self._most: dict[Hashable, int] = {}
 
-    def fitted(self, shape: torch.Size, compute: Callable[[int], T]) -> T:
+    def fitted[T](self, shape: torch.Size, compute: Callable[[int], T]) -> T:
         """For a batch (B, C, H, W), call `compute` with the slices to take at once, halved until they fit."""
         size = min(shape[0], self._most.get(shape[1:], shape[0]))
         while True:

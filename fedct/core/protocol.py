@@ -21,10 +21,10 @@ class Protocol:
     exposure_mas: float | None = None  # the series' median
     cone_beam: bool = False
 
-    def at_dose(self, dose_fraction: float) -> "Protocol":
+    def at_dose(self, dose_fraction: float) -> Protocol:
         return replace(self, exposure_mas=self.exposure_mas and self.exposure_mas * dose_fraction)
 
-    def matches(self, other: "Protocol") -> bool:
+    def matches(self, other: Protocol) -> bool:
         if replace(self, exposure_mas=None) != replace(other, exposure_mas=None):
             return False
         low_mas, high_mas = sorted([self.exposure_mas or 0, other.exposure_mas or 0])

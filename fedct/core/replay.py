@@ -5,7 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Generic, TypeVar, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -14,11 +14,9 @@ from fedct.core.shortcuts import failure_summary, nearly_equal
 
 log = logging.getLogger(__name__)
 
-Results = TypeVar("Results", bound=Sequence[Tensor | None])
 
 WARM_UP_CALLS = 3  # cuDNN tunes itself in these, which it cannot do while a graph is recorded
-# In older versions, a recording that fails leaves its random generator unusable.
-_DEVICES = {"cuda"} if torch.__version__ >= "2.13" else set()
+_DEVICES = {"cuda"}
 
 
 class Replay:
@@ -33,7 +31,7 @@ class Replay:
         self._calls: Counter[Hashable] = Counter()
         self._recordings: dict[Hashable, tuple[list[int], _Recording]] = {}
 
-    def run(
+    def run[Results: Sequence[Tensor | None]](
         self,
         kind: Hashable,
         function: Callable[..., Results],
@@ -71,7 +69,7 @@ class Replay:
         self._recordings.clear()
 
 
-class _Recording(Generic[Results]):
+class _Recording[Results: Sequence[Tensor | None]]:
     def __init__(
         self,
         function: Callable[..., Results],

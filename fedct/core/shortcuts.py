@@ -4,14 +4,12 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 Forward = Callable[..., Tensor]
 
 _AGREEMENT = 0.05  # relative; bfloat16 alone moves a gradient by about 1%
@@ -55,7 +53,7 @@ class Shortcuts:
         self._batches: Counter[Hashable] = Counter()
         self._proven: dict[Hashable, dict[Shortcut, Forward]] = defaultdict(dict)
 
-    def run(self, kind: Hashable, compute: Callable[[], T], agree: Callable[[T, T], bool]) -> T:
+    def run[T](self, kind: Hashable, compute: Callable[[], T], agree: Callable[[T, T], bool]) -> T:
         """`compute` may be called twice, and must then repeat itself. `agree` gets the plain result first."""
         due = [one for one in self._offered if one.after_batches <= self._batches[kind]]
         self._batches[kind] += 1
@@ -72,7 +70,7 @@ class Shortcuts:
             self._drop(shortcut, failure_summary(error))
         return compute()
 
-    def _try(
+    def _try[T](
         self,
         shortcut: Shortcut,
         proven: dict[Shortcut, Forward],
@@ -94,7 +92,7 @@ class Shortcuts:
             self._drop(shortcut, "its result differs from the plain one")
         return plain
 
-    def _through(self, forward: Forward, compute: Callable[[], T]) -> T:
+    def _through[T](self, forward: Forward, compute: Callable[[], T]) -> T:
         vars(self._network)["forward"] = forward
         try:
             return compute()

@@ -66,7 +66,7 @@ class TrainingSettings:
         largest = max(shares, key=shares.__getitem__)
         return counts | {largest: max(1, counts[largest] + total - sum(counts.values()))}
 
-    def for_stage(self, name: str, steps: int) -> "TrainingSettings":
+    def for_stage(self, name: str, steps: int) -> TrainingSettings:
         rate = self.stages.get(name, StageSettings()).learning_rate
         return replace(self, steps=steps, learning_rate=rate or self.learning_rate)
 

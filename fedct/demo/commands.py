@@ -29,7 +29,7 @@ class Commands:
             "OMP_NUM_THREADS": str(max(1, cores // at_once)),
         }
 
-    def start(self, name: str, *words: object) -> "subprocess.Popen[bytes]":
+    def start(self, name: str, *words: object) -> subprocess.Popen[bytes]:
         with (self._logs / f"{name}.log").open("ab") as log, self._output(name).open("wb") as output:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "fedct", *map(str, words)],

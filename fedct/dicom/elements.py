@@ -64,7 +64,7 @@ def decoding() -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
-    except (Unusable, PermissionError, FileNotFoundError):
+    except Unusable, PermissionError, FileNotFoundError:
         raise
     except MemoryError:
         raise Unusable("too large for the memory that is free") from None
@@ -108,7 +108,7 @@ def read_elements(path: str, tags: Container[int], values: dict[int, bytes]) -> 
                 _require_whole_fragments(file, at)
             elif at + length > (len(head) if deflated else status.st_size):
                 raise Unusable(DAMAGED)
-        except (struct.error, zlib.error):
+        except struct.error, zlib.error:
             raise Unusable(DAMAGED) from None
     return Elements(
         values, syntax, None if deflated else at, None if length == _UNDEFINED else length, stamp(status)

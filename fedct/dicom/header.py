@@ -45,7 +45,7 @@ class Grid:
         sizes = [abs(part) for part in self.normal]
         return ("sagittal", "coronal", "axial")[sizes.index(max(sizes))]
 
-    def matches(self, other: "Grid") -> bool:
+    def matches(self, other: Grid) -> bool:
         """Whether pixels coincide but for the rounding of decimal strings."""
         return self is other or (
             self.shape == other.shape

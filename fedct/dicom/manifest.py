@@ -6,14 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import TypeVar
 
 from fedct.dicom.header import VOLUME, Identity, Shared
 from fedct.errors import InputError
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 MANIFEST_NAME = "fedct-manifest.yaml"
 MISNAMED = tuple(
     f"fedct{joint}manifest{suffix}"
@@ -72,7 +70,7 @@ class Manifest:
         return shared
 
 
-def said_of(file: str, table: dict[str, T]) -> T | None:
+def said_of[T](file: str, table: dict[str, T]) -> T | None:
     if not table:
         return None
     for name in _spellings(file):
@@ -116,7 +114,7 @@ def find_manifest(images: Path) -> Manifest:
             )
         return found
 
-    def table(*entries: tuple[_Paths, T]) -> dict[str, T]:
+    def table[T](*entries: tuple[_Paths, T]) -> dict[str, T]:
         said: dict[str, T] = {}
         for names, value in entries:
             listed = names if isinstance(names, tuple) else [] if names is None else [names]

@@ -3,13 +3,10 @@
 import hashlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeVar
 
 from fedct.dicom.header import Identity
 
 _Clue = tuple[str, ...]
-K = TypeVar("K")
-C = TypeVar("C", str, _Clue)
 _PLACEHOLDER_ID = re.compile(r"anon(ym(ous|i[sz]ed)?)?|unknown|none|no.?id|removed")
 # The 2016 Mayo Clinic challenge names each series apart, as L067_FD_3_1 and L067_QD_3_1.
 _MAYO_NAME = re.compile(r"(l\d{3})[ _][fq]d[ _].*")
@@ -24,7 +21,7 @@ def patient_keys(identities: Iterable[Identity]) -> dict[Identity, str]:
     return {identity: key_for(*clue) for identity, clue in leading_clues(clues).items()}
 
 
-def leading_clues(clues: Mapping[K, Sequence[C]]) -> dict[K, C]:
+def leading_clues[K, C: (str, _Clue)](clues: Mapping[K, Sequence[C]]) -> dict[K, C]:
     """For each, the least clue of all those to which a chain of shared clues links it."""
     leaders: dict[C, C] = {}
 

@@ -43,7 +43,7 @@ class Slicing:
     flipped: tuple[int, ...]  # which of the three run backwards
 
     @classmethod
-    def of(cls, shape: tuple[int, ...], affine: NDArray[np.float64]) -> "Slicing":
+    def of(cls, shape: tuple[int, ...], affine: NDArray[np.float64]) -> Slicing:
         """The plane of the scan has square pixels. Where several have, it is the axial one."""
         steps_mm = np.linalg.norm(affine[:3, :3], axis=0)
         directions = (affine[:3, :3] / steps_mm).T

@@ -18,7 +18,7 @@ class Address:
     port: int
 
     @classmethod
-    def parse(cls, text: str) -> "Address":
+    def parse(cls, text: str) -> Address:
         if match := _ADDRESS.fullmatch(text.lower()):
             address = cls(match[1] or match[2], int(match[3]))
             numeric = match[1] or re.fullmatch(r"[0-9.]+", address.host)
@@ -40,7 +40,7 @@ class Address:
     def is_loopback(self) -> bool:
         return self.host == "localhost" if self.ip is None else self.ip.is_loopback
 
-    def listener(self) -> "Address":
+    def listener(self) -> Address:
         """Where to listen so as to be reached here. A public name or address may lead to any interface."""
         if self.is_loopback:
             return Address(str(self.ip or "127.0.0.1"), self.port)

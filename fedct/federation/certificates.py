@@ -42,7 +42,7 @@ def public_pem(key: Key) -> str:
 def load_key(pem: bytes, source: Path) -> Key:
     try:
         key = serialization.load_pem_private_key(pem, password=None)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         key = None
     if not isinstance(key, Key):
         raise InputError(f"{source} holds no usable private key. Restore it from a backup.")
@@ -59,7 +59,7 @@ def is_signed(public_key_pem: str, content: bytes, signature: str) -> bool:
         if not isinstance(key, ec.EllipticCurvePublicKey) or key.curve.name != ec.SECP256R1.name:
             return False
         key.verify(base64.b64decode(signature), content, _ECDSA)
-    except (ValueError, InvalidSignature, UnsupportedAlgorithm):
+    except ValueError, InvalidSignature, UnsupportedAlgorithm:
         return False
     return True
 
@@ -79,7 +79,7 @@ def is_renewal(new_pem: str, old_pem: str) -> bool:
     try:
         (new,), (old,) = (x509.load_pem_x509_certificates(pem.encode()) for pem in (new_pem, old_pem))
         return new.public_key() == old.public_key() and new.not_valid_after_utc > old.not_valid_after_utc
-    except (ValueError, UnsupportedAlgorithm):
+    except ValueError, UnsupportedAlgorithm:
         return False
 
 

@@ -68,7 +68,7 @@ def require_agreeing_clocks(address: str, response: httpx.Response, sent_s: floa
     """Flower signs the time of each call. The coordinator read its clock between `sent_s` and now."""
     try:
         their_s = float(response.headers[TIME_HEADER])
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         return
     ahead_s, behind_s = sent_s - their_s, their_s - time.time()
     if ahead_s > SYSTEM_TIME_TOLERANCE or behind_s > TIMESTAMP_TOLERANCE:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from typing import Generic, TypeVar
 
 from fedct.errors import InputError
 from fedct.federation.envelope import Envelope
@@ -10,10 +9,9 @@ from fedct.federation.messages import Failure, Reply
 from fedct.federation.superlink import Session, SuperLink, Ticket
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 
-class Exchange(Generic[T]):
+class Exchange[T]:
     """Asks each connection once, so a site that restarts is asked again and one that fails is left alone."""
 
     def __init__(

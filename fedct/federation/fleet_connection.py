@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
 
 import httpx
 from flwr.app import Message
@@ -60,7 +59,6 @@ from fedct.federation.messages import (
 from fedct.federation.weights import raw_bytes
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 Request = Greeting | Enrolment | Report | Comparison | Enquiry | Offer
 
 _TIMEOUT = httpx.Timeout(30, connect=10)  # of silence, so a slow link is no fault
@@ -120,7 +118,7 @@ class Endpoint:
             return response.raise_for_status()
 
     @contextlib.contextmanager
-    def connect(self) -> Iterator["Connection"]:
+    def connect(self) -> Iterator[Connection]:
         """Count as online for the length of the block."""
         signer = NodeAuthHttpInterceptor(self.key, self.key.public_key())
         with self._http() as http:
@@ -146,7 +144,7 @@ class Endpoint:
         local, headers = Address.parse(self.address).is_loopback, {PROTOCOL_HEADER: str(PROTOCOL)}
         try:
             return httpx.Client(verify=trust, timeout=_TIMEOUT, trust_env=not local, headers=headers)
-        except (ValueError, ImportError, httpx.InvalidURL):  # their text may quote a password
+        except ValueError, ImportError, httpx.InvalidURL:  # their text may quote a password
             raise InputError(
                 "A proxy variable, such as HTTPS_PROXY or ALL_PROXY, names no HTTP proxy. "
                 "Give it as http://HOST:PORT, or unset it."
@@ -227,7 +225,7 @@ class Connection:
         )
 
 
-def persist(attempt: Callable[[], T], worth_retrying: Callable[[UnreachableError], bool] = bool) -> T:
+def persist[T](attempt: Callable[[], T], worth_retrying: Callable[[UnreachableError], bool] = bool) -> T:
     """Repeat an attempt until the coordinator answers, saying each new reason for the wait once."""
     wait_s, reason = 0.25, ""
     while True:

@@ -32,7 +32,7 @@ class ModelRegistry:
         self._cards: dict[str, str] = {}  # as MLflow has them
         self._failing: set[str] = set()
 
-    def update(self, client: "MlflowClient", run_id: str) -> None:
+    def update(self, client: MlflowClient, run_id: str) -> None:
         """Register what has finished, and renew the cards that have gained scores. A failure only warns."""
         for method in filter(self._finished.__contains__, self._study.plan.methods):
             try:
@@ -53,7 +53,7 @@ class ModelRegistry:
                     )
                 self._failing.add(method)
 
-    def _register(self, client: "MlflowClient", run_id: str, facts: ModelFacts, card: str) -> None:
+    def _register(self, client: MlflowClient, run_id: str, facts: ModelFacts, card: str) -> None:
         """The files come first, so that a version never lacks them."""
         name, tags = f"{EXPERIMENT}-{facts.method}", {"fedct.study": self._study.id, "fedct.model": facts.id}
         versions = client.search_model_versions(f"name = '{name}' AND run_id = '{run_id}'")

@@ -1,7 +1,5 @@
 """The coordinator's answers to fedct's own calls: greetings, enrolments, reports and comparisons."""
 
-from typing import TypeVar
-
 from fedct.errors import InputError
 from fedct.federation.coordinator import Coordinator
 from fedct.federation.messages import (
@@ -20,8 +18,6 @@ from fedct.federation.messages import (
 )
 from fedct.federation.records import NewerVersionError, Record
 from fedct.federation.roster import RosterFile
-
-R = TypeVar("R", bound=Record)
 
 
 class Reception:
@@ -75,7 +71,7 @@ class Reception:
         return site
 
 
-def _decoded(kind: type[R], body: bytes) -> R:
+def _decoded[R: Record](kind: type[R], body: bytes) -> R:
     try:
         return kind.decode(body, "The request")
     except InputError as error:

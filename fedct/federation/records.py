@@ -49,7 +49,7 @@ class Record(Fields):
                     "Upgrade fedct."
                 )
             return cls.model_validate(values).model_copy(update={"version": newest})
-        except (ValueError, TypeError, KeyError, RecursionError):
+        except ValueError, TypeError, KeyError, RecursionError:
             raise InputError(
                 f"{source} is damaged, or is not a fedct {cls.__name__.lower()}. Use an intact copy."
             ) from None

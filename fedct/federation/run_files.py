@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def store_files(
-    client: "MlflowClient", artifacts: Path, run_id: str, name: str, paths: Collection[Path]
+    client: MlflowClient, artifacts: Path, run_id: str, name: str, paths: Collection[Path]
 ) -> str:
     """Returns the URI of the run's folder `name`. With a database it is in `artifacts`, whatever place that names."""
     if is_server(client.tracking_uri):
@@ -27,7 +27,7 @@ def store_files(
     return folder.as_uri()
 
 
-def _upload(client: "MlflowClient", run_id: str, name: str, paths: Collection[Path]) -> str:
+def _upload(client: MlflowClient, run_id: str, name: str, paths: Collection[Path]) -> str:
     from mlflow.store.artifact.mlflow_artifacts_repo import MlflowArtifactsRepository
 
     root = client.get_run(run_id).info.artifact_uri

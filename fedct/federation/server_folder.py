@@ -43,7 +43,7 @@ class ServerFolder:
     path: Path
 
     @classmethod
-    def under(cls, home: Path | None = None) -> "ServerFolder":
+    def under(cls, home: Path | None = None) -> ServerFolder:
         return cls((home or home_folder()).absolute() / "server")
 
     @property

@@ -29,7 +29,7 @@ class Applicant:
     endpoint: Endpoint
 
     @classmethod
-    def of(cls, state: SiteState, settings: SiteSettings, invitation: Invitation) -> "Applicant":
+    def of(cls, state: SiteState, settings: SiteSettings, invitation: Invitation) -> Applicant:
         pending = state.pending_key
         key = load_key(pending.read_bytes(), pending) if pending.exists() else new_key()
         address = settings.address or invitation.address
@@ -91,7 +91,7 @@ def unused_invitation(state: SiteState, path: Path | None) -> Invitation | None:
     try:
         Address.parse(invitation.address)
         client_context(invitation.authority)
-    except (InputError, ssl.SSLError, ValueError, TypeError):
+    except InputError, ssl.SSLError, ValueError, TypeError:
         raise InputError(f"The invitation {path} is damaged. Ask the coordinator for a new one.") from None
     if invitation.site != site:
         raise InputError(

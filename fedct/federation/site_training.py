@@ -141,7 +141,7 @@ class StageTraining:
             self._trainer.load_optimiser_state(tensors)
         except torch.OutOfMemoryError:
             raise  # the file is sound, and must not be deleted
-        except (safetensors.SafetensorError, LookupError, ValueError, RuntimeError):
+        except safetensors.SafetensorError, LookupError, ValueError, RuntimeError:
             raise InputError(
                 f"{self._path} is damaged. Delete it, and the site's optimiser starts afresh."
             ) from None

@@ -115,7 +115,7 @@ class SuperLink:
                 Request({**request.scope, "app": self.app, "state": {"protobuf_request": call}})
             )
             return handle(call, self._state).SerializeToString()
-        except (DecodeError, FlowerError):
+        except DecodeError, FlowerError:
             raise HTTPException(400) from None
 
     def sessions(self) -> list[Session]:
@@ -139,7 +139,7 @@ class SuperLink:
             self._tickets[ticket.message_id] = ticket
             with self._state.lock:
                 if self._sessions[session.node_id] == session:
-                    self._state.store_message_ins(remove_content_from_message(message))
+                    self._state.store_messages([remove_content_from_message(message)])
             self._ring(session.node_id)
         return tickets
 
@@ -152,7 +152,9 @@ class SuperLink:
     def close(self, ticket: Ticket) -> None:
         """Free a task and its reply. A reply that comes later is turned away."""
         del self._tickets[ticket.message_id]
-        self._state.delete_messages({ticket.message_id})
+        self._forget(ticket.message_id)
+        if ticket.reply:
+            self._forget(ticket.reply.object_id)
         for object_id in [ticket.message_id, *(object_ids(ticket.reply) if ticket.reply else ())]:
             self._store.delete(object_id)  # spares whatever another message still uses
         if not self._tickets:
@@ -170,7 +172,7 @@ class SuperLink:
         elif isinstance(call, PullMessagesRequest):
             await self._hold_poll(call.node.node_id)
         elif isinstance(call, PushMessagesRequest):
-            self._check_reply(call)
+            self._accept_reply(call)
 
     def _open_session(self, key: bytes) -> None:
         with self._state.lock:
@@ -180,7 +182,8 @@ class SuperLink:
             self._state.deactivate_node(node_id)
             number = self._sessions[node_id].number + 1 if node_id in self._sessions else 1
             self._sessions[node_id] = Session(self._state.nodes[node_id].name, key.decode(), node_id, number)
-            self._state.get_message_ins(node_id, limit=None)  # drops the old session's undelivered tasks
+            old_tasks = self._state.get_messages(dst_node_id=node_id)
+            self._state.cancel_messages(message_ids=[task.metadata.message_id for task in old_tasks])
         self._ring(node_id)
 
     async def _hold_poll(self, node_id: int) -> None:
@@ -190,17 +193,14 @@ class SuperLink:
         self._doorbells[node_id] = functools.partial(
             asyncio.get_running_loop().call_soon_threadsafe, bell.set
         )
-        with self._state.lock:
-            waiting = (message.metadata for message in self._state.message_ins_store.values())
-            has_task = any(task.dst_node_id == node_id and not task.delivered_at for task in waiting)
-        if not has_task:
+        if not self._state.get_messages(dst_node_id=node_id):
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(bell.wait(), _POLL_HOLD_S)
         if session is None or self._sessions[node_id] != session:
             raise HTTPException(409)  # a dead process's poll must not take its successor's task
 
-    def _check_reply(self, call: PushMessagesRequest) -> None:
-        """Flower believes the sender that a message names, and would pass on a task from a site."""
+    def _accept_reply(self, call: PushMessagesRequest) -> None:
+        """Flower would let a site answer for another, and would pass on a message from one to another."""
         if len(call.messages_list) != 1 or len(call.message_object_trees) != 1:
             raise HTTPException(400)
         metadata, tree = call.messages_list[0].metadata, call.message_object_trees[0]
@@ -208,11 +208,22 @@ class SuperLink:
             raise HTTPException(410)
         if not call.node.node_id == metadata.src_node_id == ticket.session.node_id:
             raise HTTPException(403)
+        if (metadata.dst_node_id, metadata.run_id) != (SUPERLINK_NODE_ID, self._run_id):
+            raise HTTPException(403)
         if tree.object_id != metadata.message_id or ticket.reply not in (None, tree):
             raise HTTPException(400)
         if len(object_ids(tree)) > ticket.max_objects:
             raise HTTPException(413)
+        if ticket.reply and self._store.get(tree.object_id) is None:
+            self._forget(tree.object_id)  # its upload expired, and Flower would take it for complete
         ticket.reply = tree
+        self._state.acknowledge_messages([ticket.message_id])  # until then, every poll gets the task
+
+    def _forget(self, message_id: str) -> None:
+        """Flower would keep a record of every message for as long as it runs."""
+        with self._state.lock_message_store:
+            self._state.cancel_messages(message_ids=[message_id])
+            self._state.message_store.pop(message_id, None)
 
     def _ring(self, node_id: int) -> None:
         if ring := self._doorbells.pop(node_id, None):
@@ -235,7 +246,7 @@ class SuperLink:
         """Messages belong to a run. Ours has no app bundle, so there is no code for a site to fetch."""
         state = self._state
         run_id = state.create_run(None, None, None, {}, NOOP_FEDERATION_ID, None, None, TaskType.SERVER_APP)
-        task_id = cast(int, state.get_run_info(run_ids=[run_id])[0].primary_task_id)
+        task_id = cast(int, state.get_run(run_ids=[run_id])[0].primary_task_id)
         state.claim_task(task_id)
         state.activate_task(task_id)
         state.task_token_store.clear()  # without a token to expire, the run lasts as long as this process

@@ -21,7 +21,7 @@ class GreyPair(NamedTuple):
     counted: NDArray[np.bool_]
 
     @classmethod
-    def of(cls, image_hu: Hu, reference_hu: Hu, window_hu: tuple[float, float]) -> "GreyPair":
+    def of(cls, image_hu: Hu, reference_hu: Hu, window_hu: tuple[float, float]) -> GreyPair:
         """A pixel that is NaN in either becomes air in both, since filters reach over it, and does not count."""
         check_slices(image_hu, reference_hu, window_hu)
         low, high = window_hu

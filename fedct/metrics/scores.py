@@ -94,7 +94,8 @@ def _ssim(x: NDArray[np.float64], y: NDArray[np.float64], padded: NDArray[np.boo
     if windows:
         return float(total / windows)
     # No window fits, so all the pixels make one.
-    return float(ssim_of_sums(x.sum(), y.sum(), (x * x + y * y).sum(), (x * y).sum(), (~padded).sum(), peak))
+    sum_x, sum_y, squares, products = (one.sum(keepdims=True) for one in (x, y, x * x + y * y, x * y))
+    return ssim_of_sums(sum_x, sum_y, squares, products, int((~padded).sum()), peak).item()
 
 
 def window_sums(values: NDArray) -> NDArray:

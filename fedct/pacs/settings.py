@@ -48,7 +48,7 @@ class Destination:
     port: int
 
     @classmethod
-    def parse(cls, words: str) -> "Destination":
+    def parse(cls, words: str) -> Destination:
         match = re.fullmatch(rf"({_TITLE})@(?:\[([\w:.%]+)\]|([\w.-]+)):(\d{{1,5}})", words, re.ASCII)
         if not match or not 0 < int(match[4]) < 65536:
             raise InputError(
@@ -97,7 +97,7 @@ def _caller(words: str) -> tuple[str, list[Any]]:
 def _addresses(host: str) -> list[ipaddress.IPv4Address | ipaddress.IPv6Address]:
     try:
         return [ipaddress.ip_address(found[4][0]) for found in socket.getaddrinfo(host, None)]
-    except (OSError, UnicodeError):
+    except OSError, UnicodeError:
         raise InputError(f"{host!r} is neither an address nor a name that this machine knows.") from None
 
 

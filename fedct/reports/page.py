@@ -38,7 +38,7 @@ class Picture:
     description: str
 
     @classmethod
-    def of(cls, figure: "Figure", description: str) -> "Picture":
+    def of(cls, figure: Figure, description: str) -> Picture:
         figure.savefig(file := io.BytesIO(), format="png", dpi=130, metadata={"Software": None})
         return cls(file.getvalue(), description)
 

@@ -8,12 +8,11 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from fedct.storage.atomic_write import write_file
 from fedct.storage.home import home_folder, private_folder
 
-T = TypeVar("T")
 _VERSION = 2  # raise it with any change to what is cached, or to how that is computed
 _UNUSED_S = 30 * 24 * 3600
 _DRAFT_S = 24 * 3600
@@ -48,7 +47,7 @@ class Cache:
         private_folder(self.folder.parent)
         write_file(private_folder(self.folder) / name, parts, replace=True)
 
-    def answer(self, question: object, work_out: Callable[[], T]) -> T:
+    def answer[T](self, question: object, work_out: Callable[[], T]) -> T:
         """A small result that JSON can hold. `save_answers` keeps it for the next run."""
         key = key_of(question)
         self._answers[key] = self._known[key] if key in self._known else work_out()

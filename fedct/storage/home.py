@@ -37,11 +37,11 @@ class SiteFolder:
     path: Path
 
     @classmethod
-    def named(cls, name: str, home: Path | None = None) -> "SiteFolder":
+    def named(cls, name: str, home: Path | None = None) -> SiteFolder:
         return cls((home or home_folder()) / "sites" / checked_site_name(name))
 
     @classmethod
-    def local(cls) -> "SiteFolder":
+    def local(cls) -> SiteFolder:
         """What the machine keeps for work without a site."""
         return cls(home_folder() / "local")
 

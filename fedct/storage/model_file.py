@@ -88,7 +88,7 @@ def stated_id(path: Path) -> str | None:
     try:
         with safetensors.safe_open(path, "pt") as file:
             return json.loads((file.metadata() or {})["fedct"])["id"]
-    except (safetensors.SafetensorError, ValueError, KeyError, TypeError):
+    except safetensors.SafetensorError, ValueError, KeyError, TypeError:
         return None
 
 

@@ -25,11 +25,11 @@ class Source:
     dose_fraction: float | None = None  # of the twin, judged by the noise
 
     @classmethod
-    def alone(cls, series: Series) -> "Source":
+    def alone(cls, series: Series) -> Source:
         return cls(series, tuple(range(len(series))))
 
     @classmethod
-    def paired(cls, low: Series, normal: Series, dose_fraction: float | None = None) -> "Source":
+    def paired(cls, low: Series, normal: Series, dose_fraction: float | None = None) -> Source:
         low_indices, indices = zip(*matching_slices(low, normal), strict=True)
         return cls(normal, indices, low, low_indices, dose_fraction)
 

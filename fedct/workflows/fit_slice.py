@@ -44,7 +44,7 @@ class CalibrationSlices:
         )
 
     @classmethod
-    def read(cls, low_path: Path, normal_path: Path, slice_number: int | None = None) -> "CalibrationSlices":
+    def read(cls, low_path: Path, normal_path: Path, slice_number: int | None = None) -> CalibrationSlices:
         """Of a file with many slices, the middle one or the one numbered; of a second, the one at its place."""
         (low, index), (normal, normal_index) = slice_in_series(low_path), slice_in_series(normal_path)
         if slice_number is not None:

@@ -88,7 +88,7 @@ class ModelFacts(BaseModel):
         try:
             with safetensors.safe_open(path, "numpy") as file:
                 return cls.model_validate(json.loads((file.metadata() or {})["fedct"]))
-        except (safetensors.SafetensorError, ValueError, KeyError, RecursionError):
+        except safetensors.SafetensorError, ValueError, KeyError, RecursionError:
             raise InputError(
                 f"{path} does not say how it was trained, as a fedct model does. See 'fedct model info'."
             ) from None

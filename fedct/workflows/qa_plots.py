@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fedct.core.hounsfield import SOFT_TISSUE_WINDOW_HU
-from fedct.metrics.acceptance.acceptance import EDGES, Acceptance, Compared, R
-from fedct.metrics.acceptance.readings import PROFILE_MM
+from fedct.metrics.acceptance.acceptance import EDGES, Acceptance, Compared
+from fedct.metrics.acceptance.readings import PROFILE_MM, AnatomyReadings, PhantomReadings
 from fedct.reports.page import COLOURS, Picture
 
 Names = Mapping[str, str]
@@ -99,7 +99,9 @@ def lesions(result: Acceptance, names: Names) -> Picture:
     return Picture.of(figure, "Detectability, and the mean profile of the inserted lesions")
 
 
-def _each(compared: Compared[R], names: Names) -> Iterator[tuple[R, dict[str, Any]]]:
+def _each[R: (PhantomReadings, AnatomyReadings)](
+    compared: Compared[R], names: Names
+) -> Iterator[tuple[R, dict[str, Any]]]:
     for images, readings in vars(compared).items():
         if readings:
             yield readings, _LINES[images] | {"label": names[images]}

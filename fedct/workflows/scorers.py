@@ -51,7 +51,7 @@ class Plain(Scorer):
     def __init__(self, view: View) -> None:
         self._window_hu = view.window_hu
         labels = ("PSNR (dB)", "SSIM", "RMSE (HU)", "MAE (HU)")
-        self.measures = list(map(view.measure, PLAIN, labels, (2, 4, 2, 2)))
+        self.measures = list(map(view.measure, PLAIN, labels, (2, 4, 2, 2), strict=True))
 
     def rows(self, scan: Scan, pairs: Iterable[Pair]) -> Iterator[Row]:
         return (asdict(score_slice(*slices, self._window_hu)) for slices in scan.scored_slices(pairs))

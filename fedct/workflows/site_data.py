@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
@@ -35,7 +34,6 @@ from fedct.workflows.split import HELD_OUT_SHARE
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 _TRAINING_RUN = 8  # slices
 _MOST_SCORED_PER_SERIES = 6
 _PRIVATE_SLICES = 24  # of each series: more than a private training draws of most
@@ -66,7 +64,7 @@ class SiteData:
     memory_mb: int
     for_scoring: Callable[[str], list[HeldOut]] = lambda _: []  # prepares any patient as a held-out one
 
-    def holding_out(self, patients: Collection[str]) -> "SiteData":
+    def holding_out(self, patients: Collection[str]) -> SiteData:
         """Those who train, with these of them held out in place of the usual ones."""
         training = {patient: own for patient, own in self.training.items() if patient not in patients}
         return replace(
@@ -228,7 +226,7 @@ def read_site(folder: Path, degradation: Degradation, cache: Cache, progress: Pr
     return index
 
 
-def _without_damage(source: Source, prepare: Callable[[Source], T]) -> list[T]:
+def _without_damage[T](source: Source, prepare: Callable[[Source], T]) -> list[T]:
     """Damage inside compressed pixels shows only now. It costs its own slice, or at worst its series."""
     try:
         try:

@@ -87,7 +87,7 @@ class Step:
     step: int
 
     @classmethod
-    def of(cls, objective: int, batch: SlicePairs, seed: int, step: int) -> "Step":
+    def of(cls, objective: int, batch: SlicePairs, seed: int, step: int) -> Step:
         layout = {name: (value.shape, value.dtype) for name, value in vars(batch).items()}
         return cls(objective, type(batch), layout, seed, step)
 

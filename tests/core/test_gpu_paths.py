@@ -25,9 +25,6 @@ from fedct.errors import FedctError, InputError
 SCAN = generate_phantom(11, slices=8, size_px=64).scan
 GPU = torch.device("cuda")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-needs_graphs = pytest.mark.skipif(
-    not (torch.cuda.is_available() and replay._DEVICES), reason="needs a CUDA device and torch 2.13"
-)
 
 
 @pytest.fixture(autouse=True)
@@ -276,7 +273,8 @@ def test_recording_changes_no_step_of_training(monkeypatch, caplog, at_once):
     monkeypatch.setattr(replay, "_Recording", Recorded)
     monkeypatch.setattr(Recorded, "calls", calls := [], raising=False)
     assert (
-        all(map(torch.equal, trained(model(), CPU, at_once=at_once), wanted)) and "without" not in caplog.text
+        all(map(torch.equal, trained(model(), CPU, at_once=at_once), wanted, strict=True))
+        and "without" not in caplog.text
     )
     # The sampler's and Muon's last. A gradient's is made anew when the weights move, and for the second round.
     assert len(set(calls)) == 2 + 3 * (2 if at_once else 1)
@@ -337,7 +335,7 @@ def test_a_gpu_that_really_runs_out_of_memory_goes_on(caplog):
     assert "out of memory" in caplog.text
 
 
-@needs_graphs
+@needs_gpu
 @pytest.mark.parametrize(("name", "at_once"), [("corediff", None), ("corediff", 3), ("redcnn", None)])
 def test_a_gpu_replays_training_as_it_would_run_it(monkeypatch, in_float32, name, at_once):
     replays, launch = [], torch.cuda.CUDAGraph.replay
@@ -357,7 +355,7 @@ def test_a_gpu_that_really_runs_out_of_memory_trains_on(caplog):
     assert "out of memory" in caplog.text and losses.isfinite().all() and change.any()
 
 
-@needs_graphs
+@needs_gpu
 def test_a_graph_outlives_one_that_was_recorded_before_it():
     first, second = replay.Replay(0), replay.Replay(0)
     long = torch.randn(16, 2**18, device=GPU)  # cuBLAS splits such a product, in its workspace
@@ -368,7 +366,7 @@ def test_a_graph_outlives_one_that_was_recorded_before_it():
     assert torch.allclose(second.run(0, None, [long])[0], wanted, atol=1)
 
 
-@needs_graphs
+@needs_gpu
 def test_a_graph_that_does_not_fit_is_left_out(caplog):
     rng, runner = torch.Generator(GPU), replay.Replay()
 

@@ -177,6 +177,17 @@ def test_a_site_cannot_answer_for_another(scripted):
         assert scripted.end(mayo, ucsf)[1][1].sites == ("mayo", "ucsf")
 
 
+def test_a_site_cannot_address_another(scripted):
+    _, (mayo, ucsf) = gathered(scripted, "mayo", "ucsf")
+    task, _ = mayo._connection._receive()
+    reply = Message(Envelope(Reply().encode()).content(), reply_to=task)
+    reply.metadata.dst_node_id = ucsf._connection.node.node_id
+    with pytest.raises(RefusedError):
+        mayo._connection._send(reply)
+    assert [site.answer()[0].work.round for site in (ucsf, mayo)] == [2, 2]
+    assert scripted.end(mayo, ucsf)[1][1].sites == ("mayo", "ucsf")
+
+
 def test_a_new_study_starts_from_a_finished_one_which_keeps_its_model(scripted):
     scripted.start(rounds=1)
     site = scripted.join("mayo")

@@ -20,7 +20,7 @@ def test_a_model_reads_back_whole(trained_model, tmp_path):
         model.method.settings,
         {"note": "é"},
     )
-    assert all(map(torch.equal, copy.method.parameters(), model.method.parameters()))
+    assert all(map(torch.equal, copy.method.parameters(), model.method.parameters(), strict=True))
 
 
 @pytest.mark.parametrize(

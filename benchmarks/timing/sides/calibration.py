@@ -35,7 +35,7 @@ def adam_step(low, full, patch_px, allocator):
     def loss(weights):
         batch = patches[:, torch.randint(patches.shape[1], (_BATCH,))]
         blended = torch.tensordot(weights, batch[:-1], 1)
-        return 0.5 * sum(map(F.l1_loss, features(blended), features(batch[-1])))
+        return 0.5 * sum(map(F.l1_loss, features(blended), features(batch[-1]), strict=True))
 
     steps, times_s = _adam(loss), []
     for _ in range(_TIMED_STEPS):

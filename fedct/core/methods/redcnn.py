@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -70,7 +71,7 @@ class RedCnn(Method):
     def _restore(self, image_hu: Tensor) -> Tensor:
         """The authors' last ReLU is left out: it only clips at the lower end of the range, as every caller does."""
         rows, columns = image_hu.shape[-2:]
-        right, below = (torch.sym_max(0, _SMALLEST_PX - n) for n in (columns, rows))
+        right, below = (cast(int, torch.sym_max(0, _SMALLEST_PX - n)) for n in (columns, rows))
         x = F.pad(image_hu / self.settings.input_unit_hu, (0, right, 0, below), mode="replicate")
         # In place only without gradients: hooks that read per-sample gradients need a layer's output.
         in_place, shortcuts = not torch.is_grad_enabled(), []

@@ -10,26 +10,26 @@ if TYPE_CHECKING:
     from fedct.core.methods.method import Method
 
 
-def _corediff() -> type["Method"]:
+def _corediff() -> type[Method]:
     from fedct.core.methods.corediff.method import CoreDiff
 
     return CoreDiff
 
 
-def _diffuce() -> type["Method"]:
+def _diffuce() -> type[Method]:
     switch_off_telemetry()  # the hub's client reads this on import
     from fedct.core.methods.diffuce.method import DiffuCE
 
     return DiffuCE
 
 
-def _redcnn() -> type["Method"]:
+def _redcnn() -> type[Method]:
     from fedct.core.methods.redcnn import RedCnn
 
     return RedCnn
 
 
-_METHODS: dict[str, Callable[[], type["Method"]]] = {
+_METHODS: dict[str, Callable[[], type[Method]]] = {
     "corediff": _corediff,
     "diffuce": _diffuce,
     "redcnn": _redcnn,
@@ -39,7 +39,7 @@ DEFAULT_METHOD = "corediff"
 STUDY_METHODS = ("corediff", "diffuce")  # unless a study names others; RED-CNN is only the baseline
 
 
-def method_class(name: str) -> type["Method"]:
+def method_class(name: str) -> type[Method]:
     if name not in _METHODS:
         raise InputError(f"This version of fedct has no method {name!r}. It has: {', '.join(METHOD_NAMES)}.")
     return _METHODS[name]()

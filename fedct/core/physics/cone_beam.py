@@ -38,7 +38,7 @@ class ConeBeam:
     truncation: Tensor  # the share of the attenuation outside the field that the scanner fails to guess
 
     @classmethod
-    def draw(cls, count: int, rng: torch.Generator) -> "ConeBeam":
+    def draw(cls, count: int, rng: torch.Generator) -> ConeBeam:
         def between(low: float, high: float, *shape: int) -> Tensor:
             return low + (high - low) * torch.rand(count, *shape, generator=rng, device=rng.device)
 
@@ -55,7 +55,7 @@ class ConeBeam:
             truncation=between(0, 0.5),
         )
 
-    def to(self, device: torch.device) -> "ConeBeam":
+    def to(self, device: torch.device) -> ConeBeam:
         return ConeBeam(**{name: value.to(device) for name, value in vars(self).items()})
 
 

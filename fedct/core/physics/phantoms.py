@@ -71,7 +71,7 @@ def generate_phantom(seed: int, slices: int = 12, size_px: int = 256, kernel_cut
     for _ in range(7):  # bowel, some of it with gas
         centre, radius = (between(0, 90), between(-65, 10), between(-20, 20)), between(9, 17)
         paint(cavity * ellipsoid(centre, (radius, radius, 60)), 75)
-        paint(cavity * ellipsoid(centre, (radius - 3, radius - 3, 55)), rng.choice([15, 25, -980]))
+        paint(cavity * ellipsoid(centre, (radius - 3, radius - 3, 55)), float(rng.choice([15, 25, -980])))
     paint(cavity * ellipsoid((88, 30, 0), (30, 36, 90)), between(90, 125) + 3 * texture)  # spleen
     paint(cavity * ellipsoid((48, 45, -25), (20, 24, 55)), blood_hu)  # kidney
     liver_hu = between(65, 115) + 3 * texture

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -22,8 +21,6 @@ from fedct.metrics.acceptance.targets import LESION, RODS, SPOT, Target
 from fedct.metrics.acceptance.uniform import FEWEST_STACKS
 from fedct.progress import Progress, silent
 
-R = TypeVar("R", PhantomReadings, AnatomyReadings)
-
 REPEATS = 20
 EDGES = tuple(rod for contrast_hu in (30, -100, 300, 900) for rod in RODS if rod.contrast_hu == contrast_hu)
 _MOST_REPEATS = 100
@@ -31,7 +28,7 @@ _FAINT_HU = 50
 
 
 @dataclass(frozen=True)
-class Compared(Generic[R]):
+class Compared[R: (PhantomReadings, AnatomyReadings)]:
     normal: R | None
     input: R
     restored: R

@@ -36,7 +36,7 @@ class Tolerances:
         require_within(0, 3, **ratios)
 
     @classmethod
-    def usual(cls, degradation: Degradation) -> "Tolerances":
+    def usual(cls, degradation: Degradation) -> Tolerances:
         """A cone-beam scan's HU serve to compute dose, and must be recovered where a low dose's need only stay."""
         return cls(bias_hu=10.0, bias_share=0.05) if degradation == "cone_beam" else cls()
 

@@ -22,7 +22,7 @@ class Transfer:
         (below,) = np.nonzero(self.share < 0.5)
         if len(below) == 0:
             return float(self.frequency_per_mm[-1])
-        pair = [below[0], max(below[0] - 1, 0)]
+        pair = np.maximum([below[0], below[0] - 1], 0)
         return float(np.interp(0.5, self.share[pair], self.frequency_per_mm[pair]))
 
 

@@ -55,7 +55,7 @@ class Stack:
     def image_of(self, target: Target, size_px: int) -> np.ndarray:
         return target.image_hu(size_px, self.pixel_mm, len(self.hu), self.slice_mm)
 
-    def at_normal_dose(self) -> "Stack":
+    def at_normal_dose(self) -> Stack:
         return replace(self, worsen=np.array)
 
 
@@ -64,7 +64,7 @@ class UniformPhantom:
     stacks: Sequence[Stack]  # on one grid
     circle: Circle
 
-    def at_normal_dose(self) -> "UniformPhantom":
+    def at_normal_dose(self) -> UniformPhantom:
         return replace(self, stacks=[stack.at_normal_dose() for stack in self.stacks])
 
 
