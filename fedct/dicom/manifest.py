@@ -2,7 +2,6 @@
 
 import logging
 import os
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -106,8 +105,7 @@ def find_manifest(images: Path) -> Manifest:
         literal = path.parent / (pattern := str(name).replace("\\", "/"))
         found = [literal] * literal.exists()
         if not found and not Path(pattern).is_absolute():
-            with suppress(ValueError):  # ** is only a whole part of a path
-                found = sorted(path.parent.glob(pattern))
+            found = sorted(path.parent.glob(pattern))
         if not pattern.strip() or not found:
             raise InputError(
                 f"{path} names {name!r}, but there is no such file or folder. Correct or remove it."

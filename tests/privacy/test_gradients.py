@@ -159,7 +159,7 @@ def test_the_noise_has_the_stated_deviation_whatever_the_seed():
     noise = torch.stack(draws).double()
     assert not torch.equal(noise[0], noise[1])
     assert float(noise.std()) == pytest.approx(1.5, rel=0.02)
-    assert stats.kstest(noise.flatten(), "norm", (0, 1.5)).pvalue > 1e-8
+    assert stats.kstest(noise.flatten(), stats.norm(0, 1.5).cdf).pvalue > 1e-8
 
 
 def test_each_patient_is_sampled_by_its_own_chance(seeded_noise):
