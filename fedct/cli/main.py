@@ -1,5 +1,7 @@
 """The `fedct` command: its subcommands, logging and exit codes."""
 
+import atexit
+import gc
 import importlib
 import io
 import logging
@@ -68,5 +70,6 @@ def main() -> None:
     log.handlers = [_StandardError()]
     log.setLevel(logging.INFO)
     log.propagate = False
+    atexit.register(gc.freeze)  # a last collection over torch's objects would take half a second
     # Unwind on a polite kill too, so that drafts are removed and child processes end.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))

@@ -7,8 +7,6 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 import torch
-from scipy.ndimage import gaussian_filter1d
-from scipy.signal import find_peaks
 from torch import Tensor
 
 from fedct.core.hounsfield import AIR_HU
@@ -109,6 +107,10 @@ class Peaks:
 
     @classmethod
     def of(cls, hu: Tensor) -> Peaks:
+        # These take a second to import, which only unpaired alignment need pay.
+        from scipy.ndimage import gaussian_filter1d
+        from scipy.signal import find_peaks
+
         edges_hu = np.arange(-1200, 500, _PEAK_BIN_HU)
         counts = gaussian_filter1d(np.histogram(box_mean(hu, 5).numpy(), edges_hu)[0].astype(float), 2)
         centres_hu = edges_hu[:-1] + _PEAK_BIN_HU / 2

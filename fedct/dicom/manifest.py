@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fedct.dicom.header import VOLUME, Identity, Shared
 from fedct.errors import InputError
+from fedct.presence import is_present
 
 log = logging.getLogger(__name__)
 
@@ -82,9 +83,9 @@ def said_of[T](file: str, table: dict[str, T]) -> T | None:
 
 def manifest_in(folder: Path) -> Path | None:
     """One under a near miss of the name is refused: to pass it by would train on the patients that it excludes."""
-    if (path := folder / MANIFEST_NAME).is_file():
+    if is_present(path := folder / MANIFEST_NAME):
         return path
-    if stray := next((one for name in MISNAMED if (one := folder / name).is_file()), None):
+    if stray := next((one for name in MISNAMED if is_present(one := folder / name)), None):
         raise InputError(f"{stray} would not be followed. Rename it {MANIFEST_NAME}, or remove it.")
     return None
 
@@ -105,7 +106,8 @@ def find_manifest(images: Path) -> Manifest:
         literal = path.parent / (pattern := str(name).replace("\\", "/"))
         found = [literal] * literal.exists()
         if not found and not Path(pattern).is_absolute():
-            found = sorted(path.parent.glob(pattern))
+            # A last ** means the folders, so that an entry for one file in them is the nearer.
+            found = sorted(path.parent.glob(f"{pattern}/" if pattern.endswith("**") else pattern))
         if not pattern.strip() or not found:
             raise InputError(
                 f"{path} names {name!r}, but there is no such file or folder. Correct or remove it."

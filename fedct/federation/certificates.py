@@ -16,6 +16,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from fedct.errors import InputError
 from fedct.federation.address import Address
 from fedct.federation.records import locked
+from fedct.presence import is_present
 from fedct.storage.atomic_write import write_file
 
 Key = ec.EllipticCurvePrivateKey
@@ -93,8 +94,11 @@ class Authority:
         self._folder = folder
         path = folder / "authority.pem"
         with locked(path):
-            self._key = load_key(path.read_bytes(), path) if path.exists() else new_key()
-            if not path.exists() or _read(path).not_valid_after_utc < datetime.now(UTC) + _AUTHORITY_LIFE / 2:
+            self._key = load_key(path.read_bytes(), path) if is_present(path) else new_key()
+            if (
+                not is_present(path)
+                or _read(path).not_valid_after_utc < datetime.now(UTC) + _AUTHORITY_LIFE / 2
+            ):
                 content = private_pem(self._key) + _certificate(self._key, self._key, hosts=None)
                 write_file(path, content, replace=True)
             self.certificate_pem = _read(path).public_bytes(_PEM).decode()

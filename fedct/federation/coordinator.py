@@ -31,6 +31,7 @@ from fedct.federation.update_checks import (
     usual_size,
 )
 from fedct.federation.weights import base_digest, carried_state, flatten
+from fedct.presence import is_present
 from fedct.storage.atomic_write import when_space_allows
 from fedct.storage.model_file import load_model, save_model, stated_id
 
@@ -309,7 +310,10 @@ class Coordinator:
                 self._activity = activity
 
     def _resume(self, name: str) -> GlobalModel:
-        plan, begun = self._study.plan, bool(self._history.rounds(name)) or self._folder.checkpoint.exists()
+        plan, begun = (
+            self._study.plan,
+            bool(self._history.rounds(name)) or is_present(self._folder.checkpoint),
+        )
         model = GlobalModel(plan, name, first_model(self._folder, plan, name, begun))
         event = model.restore(self._folder.checkpoint)
         logged = len(self._history.rounds(name))

@@ -6,6 +6,7 @@ from fedct.core.hardware import choose_device
 from fedct.federation.global_model import GlobalModel
 from fedct.federation.server_folder import StudyFolder
 from fedct.federation.study import Plan
+from fedct.presence import is_present
 from fedct.storage.model_file import save_model
 from fedct.workflows.public_base import at_preset_length, public_base
 
@@ -16,7 +17,7 @@ def first_model(folder: StudyFolder, plan: Plan, name: str, begun: bool) -> Path
         return folder.initial_model(name)
     if not begun:
         folder.base_model(name).unlink(missing_ok=True)
-    return folder.base_model(name) if folder.base_model(name).exists() else None
+    return folder.base_model(name) if is_present(folder.base_model(name)) else None
 
 
 def on_public_base(folder: StudyFolder, plan: Plan, model: GlobalModel) -> GlobalModel:

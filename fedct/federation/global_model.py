@@ -13,6 +13,7 @@ from fedct.core.training import WeightAverage
 from fedct.errors import InputError
 from fedct.federation.strategy import StrategySettings, Updates, build_strategy
 from fedct.federation.study import Event, Plan
+from fedct.presence import is_present
 from fedct.settings import parse_settings
 from fedct.storage.atomic_write import write_file
 from fedct.storage.model_file import load_model
@@ -83,7 +84,7 @@ class GlobalModel:
 
     def restore(self, path: Path) -> Event | None:
         """Go on from the checkpoint, if there is one of this method, and return its round."""
-        if not path.exists():
+        if not is_present(path):
             return None
         groups: dict[str, dict[str, torch.Tensor]] = {"model": {}, "strategy": {}, "average": {}}
         try:

@@ -11,6 +11,7 @@ import filelock
 import pydantic
 
 from fedct.errors import FedctError, InputError
+from fedct.presence import is_present
 from fedct.storage.atomic_write import write_file
 
 Version = Annotated[int, pydantic.Field(ge=1)]
@@ -64,7 +65,7 @@ class Record(Fields):
     @classmethod
     def read_journal(cls, path: Path) -> list[Self]:
         """The records appended so far. Text after the last newline is a write that a crash cut short."""
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        lines = path.read_bytes().split(b"\n")[:-1] if is_present(path) else []
         return [cls.decode(line, path) for line in lines]
 
     def append_to(self, path: Path) -> None:

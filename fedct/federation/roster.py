@@ -18,6 +18,7 @@ from fedct.federation.certificates import Authority
 from fedct.federation.messages import Hex, Refusal
 from fedct.federation.records import Fields, Record, is_locked, locked
 from fedct.federation.server_folder import ServerFolder
+from fedct.presence import is_present
 from fedct.storage.atomic_write import require_unused, write_file
 from fedct.storage.home import checked_site_name, private_folder
 
@@ -73,7 +74,7 @@ class RosterFile:
 
     def read(self) -> Roster:
         """Parses the file only after a change, so every request can afford to ask."""
-        if self._path.exists():
+        if is_present(self._path):
             stat = self._path.stat()
             stamp = (stat.st_ino, stat.st_mtime_ns, stat.st_size)
             if stamp != self._cache[0]:
@@ -86,7 +87,7 @@ class RosterFile:
     def edit(self) -> Iterator[Roster]:
         private_folder(self._path.parent)
         with locked(self._path):
-            roster = Roster.read(self._path) if self._path.exists() else Roster()
+            roster = Roster.read(self._path) if is_present(self._path) else Roster()
             yield roster
             roster.write(self._path)
 

@@ -13,6 +13,7 @@ from fedct.federation.fleet_connection import Endpoint, persist
 from fedct.federation.messages import Enrolment, Greeting, Welcome
 from fedct.federation.roster import Invitation
 from fedct.federation.site_state import Membership, SiteSettings, SiteState
+from fedct.presence import is_present
 from fedct.storage.atomic_write import write_file
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ class Applicant:
     @classmethod
     def of(cls, state: SiteState, settings: SiteSettings, invitation: Invitation) -> Applicant:
         pending = state.pending_key
-        key = load_key(pending.read_bytes(), pending) if pending.exists() else new_key()
+        key = load_key(pending.read_bytes(), pending) if is_present(pending) else new_key()
         address = settings.address or invitation.address
         return cls(state, invitation, Endpoint(address, invitation.authority, key, state.sent.request))
 
@@ -71,7 +72,7 @@ def announce(state: SiteState, settings: SiteSettings) -> Welcome:
 
 def unused_invitation(state: SiteState, path: Path | None) -> Invitation | None:
     """None if the site goes on with the key that it has: the same command can always be run again."""
-    site, enrolled = state.folder.name, state.membership.exists()
+    site, enrolled = state.folder.name, is_present(state.membership)
     if path is None:
         if enrolled:
             return None

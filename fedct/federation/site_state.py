@@ -15,6 +15,7 @@ from fedct.federation.fleet_connection import Endpoint
 from fedct.federation.records import Record, Version
 from fedct.federation.sent_log import SentLog
 from fedct.federation.site_policy import SitePolicy
+from fedct.presence import is_present
 from fedct.privacy.settings import in_section
 from fedct.progress import Progress
 from fedct.settings import parse_settings, read_settings
@@ -98,7 +99,7 @@ class SiteState:
         return self.folder.path / "outbox"
 
     def remembered(self) -> dict[str, Any]:
-        return Preferences.read(self.preferences).given if self.preferences.exists() else {}
+        return Preferences.read(self.preferences).given if is_present(self.preferences) else {}
 
     def settings(
         self, config: Path | None = None, options: Mapping[str, Any] | None = None, *, invited: bool = False
@@ -165,7 +166,7 @@ class SiteState:
     def study_models(self, method: str | None = None) -> list[Model]:
         """The final models as they were delivered; only of `method`, if that is given."""
         name, paths = self.folder.name, [path for path in self.folder.models() if method in (None, path.stem)]
-        if not paths or not self.membership.exists():
+        if not paths or not is_present(self.membership):
             raise InputError(
                 f"{name} holds no {f'{method} ' if method else ''}model from a study. "
                 f"Run 'fedct client join --site {name}' first."

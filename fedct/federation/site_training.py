@@ -22,6 +22,7 @@ from fedct.federation.records import Record
 from fedct.federation.site_privacy import PrivateRounds, StudyPrivacy
 from fedct.federation.update_checks import within_reach
 from fedct.federation.weights import flatten, raw_bytes
+from fedct.presence import is_present
 from fedct.progress import Progress, tracked
 from fedct.storage.atomic_write import when_space_allows, write_file
 from fedct.storage.privacy_ledger import Charge
@@ -78,7 +79,7 @@ class StageTraining:
             with fitting_data(device):
                 self._sampler = data.sampler(recipe.training, method.context_slices, device)
         self._last: tuple[SavedRound, Tensor] | None = None
-        if path.exists():
+        if is_present(path):
             self._restore()
 
     def change(self, work: Training, progress: Progress) -> tuple[Tensor, Privacy | None]:

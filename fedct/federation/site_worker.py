@@ -20,6 +20,7 @@ from fedct.federation.site_privacy import StudyPrivacy
 from fedct.federation.site_state import Completion, SiteState
 from fedct.federation.site_training import StageTraining
 from fedct.federation.weights import base_digest, carried_state, layout_digest, unflatten
+from fedct.presence import is_present
 from fedct.progress import Progress
 from fedct.storage.atomic_write import when_space_allows, write_file
 from fedct.storage.model_file import model_bytes
@@ -191,8 +192,8 @@ class SiteWorker:
             log.warning(
                 "No site trained %s in this study, so it replaces no model that this site has.", method.name
             )
-        if not path.exists() or (not untrained and (earlier := path.read_bytes()) != content):
-            if path.exists():
+        if not is_present(path) or (not untrained and (earlier := path.read_bytes()) != content):
+            if is_present(path):
                 kept = path.parent / "earlier" / f"{hashlib.sha256(earlier).hexdigest()[:12]}-{path.name}"
                 when_space_allows(lambda: write_file(kept, earlier, replace=True), kept)
                 log.info("The model that this site had is now %s", kept)

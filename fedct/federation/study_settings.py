@@ -17,6 +17,7 @@ from fedct.federation.address import Address
 from fedct.federation.server_folder import ServerFolder, StudyFolder
 from fedct.federation.strategy import StrategySettings
 from fedct.federation.study import Event, MethodPlan, Plan, Study
+from fedct.presence import is_present
 from fedct.settings import parse_settings, read_settings
 from fedct.storage.model_file import STARTER, STARTER_FILE, Model, load_model, located
 
@@ -126,7 +127,7 @@ def choose_study(
     before, after = stored.plan.flat(), plan.flat()
     changed = next((key for key in before | after if before.get(key) != after.get(key)), None)
     if new:
-        finished = all(current.model(name).exists() for name in stored.plan.methods)
+        finished = all(is_present(current.model(name)) for name in stored.plan.methods)
         if changed or finished or len(folder.studies()) == 1:
             # The address is the roster's, and stays.
             if not config and (ended := stored.given.keys() - given.keys() - _PLAN_KEYS - {"address"}):
@@ -139,7 +140,7 @@ def choose_study(
         log.info("This command began an unfinished study, which goes on. To begin afresh, change its seed.")
     if changed is None:
         return current, study.model_copy(update={"id": stored.id, "plan": plan}), settings
-    if not (current.checkpoint.exists() or Event.read_journal(current.history)):
+    if not (is_present(current.checkpoint) or Event.read_journal(current.history)):
         log.info("The settings have changed, and no round had finished: the study starts afresh.")
         return current, study, settings
     raise InputError(

@@ -40,7 +40,7 @@ from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware
 
 from fedct.federation.envelope import Envelope, join, object_ids, object_limit, split
-from fedct.federation.spool import SpoolingStore
+from fedct.federation.spooling_store import SpoolingStore
 
 FLEET_KEY_HEADER = FLEET_HTTP_PUBLIC_KEY_HEADER
 

@@ -113,7 +113,9 @@ def tls_contexts(settings: PacsSettings) -> tuple[ssl.SSLContext | None, ssl.SSL
     receiving = forwarding = None
     try:
         if settings.forward_ca:
-            forwarding = ssl.create_default_context(cafile=settings.forward_ca)
+            # Not the default context, which refuses an authority made with openssl's own defaults.
+            forwarding = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            forwarding.load_verify_locations(settings.forward_ca)
         if settings.tls_cert:
             receiving = _ServerContext(ssl.PROTOCOL_TLS_SERVER)
             for context in filter(None, (receiving, forwarding)):

@@ -16,6 +16,7 @@ from urllib.parse import quote
 import filelock
 
 from fedct.errors import InputError
+from fedct.presence import is_present
 from fedct.storage.atomic_write import remove_drafts, sync, write_file
 from fedct.storage.home import home_folder, private_folder
 from fedct.storage.records import read_record, write_record
@@ -56,7 +57,7 @@ class Spool:
                 f"A service called {self._title} is running already. Give this one another --aet."
             ) from None
         with lock:
-            if (record := self.folder / "spool.json").exists():
+            if is_present(record := self.folder / "spool.json"):
                 read_record(record, _Record, FORMAT_VERSION, "PACS spool")
             else:
                 write_record(record, _Record(self._title), FORMAT_VERSION)
@@ -82,7 +83,7 @@ class Spool:
         """Durably. It is named for its content, so nothing that a caller says becomes a path or replaces a file."""
         if shutil.disk_usage(self.folder).free < _LEAST_FREE_BYTES + len(content):
             raise OSError(f"less than {_LEAST_FREE_BYTES >> 30} GiB is free in {self.folder}")
-        if not (folder := self._incoming / key).exists():
+        if not is_present(folder := self._incoming / key):
             private_folder(folder)
             sync(self._incoming)
         write_file(folder / f"{_name(content)}.dcm", content, replace=True)

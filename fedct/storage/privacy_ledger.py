@@ -9,6 +9,7 @@ from pathlib import Path
 import filelock
 
 from fedct.errors import FedctError, InputError
+from fedct.presence import is_present
 from fedct.storage.home import SiteFolder, private_folder
 from fedct.storage.records import read_record, write_record
 
@@ -62,10 +63,10 @@ class Ledgers:
         """Empty only for a cohort that never had a ledger."""
         # The witness is written second, so it is read first.
         path, known = self.path(cohort), self._witnessed().get(cohort)
-        if known is None and not path.exists():
+        if known is None and not is_present(path):
             return Entries()
         fault = "is missing"
-        if path.exists():
+        if is_present(path):
             try:
                 entries = read_record(path, Entries, FORMAT_VERSION, "privacy ledger")
             except InputError as error:
@@ -97,6 +98,6 @@ class Ledgers:
             return entries
 
     def _witnessed(self) -> dict[str, int]:
-        if not self._witness.exists():
+        if not is_present(self._witness):
             return {}
         return read_record(self._witness, _Witness, FORMAT_VERSION, "list of privacy ledgers").charges

@@ -6,6 +6,7 @@ from pathlib import Path
 from fedct.config import Recipe
 from fedct.core.methods.registry import method_class
 from fedct.errors import InputError
+from fedct.presence import is_present
 from fedct.settings import parse_settings
 from fedct.storage.calibration_file import Calibration, site_calibrations
 from fedct.storage.home import SiteFolder, find_site, site_names
@@ -48,7 +49,7 @@ def choose_models(site: SiteFolder, model: Path | str | None, method: str | None
 def personalised(site: SiteFolder, model: Model) -> Model | None:
     """The site's own version of a study's model."""
     path = site.personal_model(model.id)
-    return load_model(path) if path.exists() else None
+    return load_model(path) if is_present(path) else None
 
 
 def recipe_of(model: Model) -> Recipe:
@@ -61,7 +62,7 @@ def recipe_of(model: Model) -> Recipe:
 def ids_in_use(site: SiteFolder) -> set[str | None]:
     """Of the models that `choose_models` gives, without the cost of building them."""
     ids = map(stated_id, site.models())
-    return {stated_id(own) if (own := site.personal_model(str(one))).exists() else one for one in ids}
+    return {stated_id(own) if is_present(own := site.personal_model(str(one))) else one for one in ids}
 
 
 def calibrations_of(model: Model, site: SiteFolder) -> list[tuple[Path, Calibration]]:

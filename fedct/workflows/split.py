@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedct.presence import is_present
 from fedct.storage.records import read_record, write_record
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ def split_patients(
     With `everyone`, all who have never trained are held out this once, and nobody trains.
     """
     known = Split()
-    if split_file and split_file.exists():
+    if split_file and is_present(split_file):
         known = read_record(split_file, Split, FORMAT_VERSION, "patient split")
     wanted = min(len(patients) - 1, max(1, round(held_out_share * len(patients)))) if held_out_share else 0
     marks, before, seen = (

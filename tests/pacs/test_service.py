@@ -191,6 +191,21 @@ def test_only_allowed_callers_with_a_certificate_get_in_and_results_leave_over_t
     assert [series.volume().hu[:, 0, 0].tolist() for series in find_series(received).series] == [[1]]
 
 
+def test_results_reach_an_archive_whose_authority_states_no_key_usage(nodes, identity_model, tmp_path):
+    for request in (
+        "-subj /CN=hospital -keyout ca.key -out ca.pem",
+        "-subj /CN=archive -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca.key -addext subjectAltName=IP:127.0.0.1",
+    ):
+        command = f"openssl req -x509 -newkey rsa:2048 -nodes {request}"
+        subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
+    tls = ("+tls", tmp_path / "key.pem", tmp_path / "cert.pem", "--ignore-peer-cert")
+    received = nodes.storescp(destination_port := free_port(), *tls)
+    with serving(identity_model, destination_port, forward_ca=tmp_path / "ca.pem") as port:
+        assert storescu(port, write_stack(tmp_path / "in", [7])) == 0
+        until(lambda: not files(tmp_path, "home/pacs/*/outgoing/*") and files(received))
+    assert find_series(received).series[0].volume().hu[:, 0, 0].tolist() == [7]
+
+
 def test_the_allow_list_checks_title_and_address():
     allowed = AllowList(
         PacsSettings(104, "", host="0.0.0.0", allow=("CT1@192.0.2.7", "*@198.51.100.0/24", "PACS"))

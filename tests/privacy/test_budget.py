@@ -141,6 +141,13 @@ def test_a_missing_damaged_or_rewound_ledger_stops_the_site(site, harm, fault):
         Budget(site, SETTINGS)
 
 
+def test_a_ledger_that_cannot_be_reached_is_not_an_empty_one(site):
+    site.path.parent.mkdir(parents=True)
+    site.path.symlink_to(site.path)  # a fault that root meets too
+    with pytest.raises(OSError, match="symbolic links"):
+        Ledgers(site).read("default")
+
+
 def test_a_new_cohort_is_no_new_budget_for_the_same_patients(site):
     Budget(site, SETTINGS).enrol(["a", "b"])
     Budget(site, replace(SETTINGS, cohort="heads")).enrol(["c"])

@@ -12,6 +12,7 @@ import pytest
 import SimpleITK as sitk
 from pydicom import uid
 
+from fedct.dicom.manifest import find_manifest, said_of
 from fedct.dicom.read_series import find_series
 from fedct.errors import InputError
 from fedct.workflows.calibrate import calibrate
@@ -205,6 +206,21 @@ def test_a_misnamed_manifest_is_not_passed_by(site, name):
         InputError, match=f"{stray.name} would not be followed. Rename it fedct-manifest.yaml"
     ):
         check_data(site)
+
+
+def test_a_manifest_that_cannot_be_reached_is_not_passed_by(site):
+    (site / "fedct-manifest.yaml").symlink_to("unmounted/fedct-manifest.yaml")
+    with pytest.raises(InputError, match=r"fedct-manifest\.yaml"):
+        check_data(site)
+
+
+def test_an_entry_for_a_file_is_nearer_than_one_for_all_below_a_folder(site):
+    file = next((site / "phantom-7-0").iterdir())
+    (site / "fedct-manifest.yaml").write_text(
+        f"cone_beam: ['phantom-7-0/**']\nnot_cone_beam: [{file.relative_to(site)}]"
+    )
+    table = find_manifest(site).cone_beam
+    assert [said_of(str(path), table) for path in (file, file.with_name("other"))] == [False, True]
 
 
 def test_a_misnamed_copy_beside_the_manifest_does_no_harm(site):
