@@ -10,3 +10,11 @@ def is_present(path: Path) -> bool:
     except FileNotFoundError, NotADirectoryError:
         return False
     return True
+
+
+def present_in(folder: Path, pattern: str = "*") -> list[Path]:
+    """Sorted. `Path.glob` likewise takes a folder that it cannot read for an empty one."""
+    try:
+        return sorted(path for path in folder.iterdir() if path.match(pattern))
+    except FileNotFoundError, NotADirectoryError:
+        return []

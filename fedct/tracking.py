@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote, urlencode, urlsplit
 
+from fedct.presence import is_present
 from fedct.telemetry import switch_off_telemetry
 
 if TYPE_CHECKING:
@@ -205,7 +206,7 @@ def open_store(store: Path | str, artifacts: Path | None = None) -> tuple[Mlflow
     uri = store_uri(store)
     if isinstance(store, Path):
         artifacts = artifacts or store.with_name("artifacts")
-        if not store.exists():
+        if not is_present(store):
             _create_database(store, artifacts.as_uri())
     client = MlflowClient(uri, registry_uri=uri)  # or MLFLOW_REGISTRY_URI would choose the registry
     if experiment := client.get_experiment_by_name(EXPERIMENT):

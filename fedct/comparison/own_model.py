@@ -12,6 +12,7 @@ from fedct.config import Recipe, build_method
 from fedct.core.methods.method import Method
 from fedct.federation.messages import Privacy
 from fedct.federation.site_state import SiteSettings
+from fedct.presence import is_present
 from fedct.progress import Progress
 from fedct.storage.cache import key_of
 from fedct.storage.home import SiteFolder
@@ -71,7 +72,7 @@ class OwnModel:
 
     def _kept(self, name: str, train: _Train) -> Model:
         path = self.site.path / "models" / "alone" / f"{self.federated.id}-{name}.safetensors"
-        if not path.exists():
+        if not is_present(path):
             # From random weights, joining would get the credit for what the study's first model already knew.
             recipe, initial = recipe_of(self.federated), self.federated.provenance.get("initial_model")
             method, facts = train(recipe, self.travel.initial_model() if initial else None)

@@ -106,6 +106,8 @@ def find_manifest(images: Path) -> Manifest:
         literal = path.parent / (pattern := str(name).replace("\\", "/"))
         found = [literal] * literal.exists()
         if not found and not Path(pattern).is_absolute():
+            if any("**" in part and part != "**" for part in pattern.split("/")):
+                raise InputError(f"{path}: in {name!r}, ** must stand alone between slashes, as in a/**/b*.")
             # A last ** means the folders, so that an entry for one file in them is the nearer.
             found = sorted(path.parent.glob(f"{pattern}/" if pattern.endswith("**") else pattern))
         if not pattern.strip() or not found:

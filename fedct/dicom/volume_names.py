@@ -10,6 +10,7 @@ from pathlib import Path
 from fedct.dicom.header import Identity
 from fedct.dicom.patients import leading_clues
 from fedct.dicom.volume_file import VOLUME_SUFFIXES
+from fedct.presence import is_present
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def is_cone_beam(path: Path) -> bool:
 def mask_beside(path: Path) -> Path | None:
     """SynthRAD's layout: the volumes of one case share a folder with their mask."""
     masks = (path.with_name(f"mask{suffix}") for suffix in VOLUME_SUFFIXES)
-    return None if _labels(_stem(path)) else next((mask for mask in masks if mask.is_file()), None)
+    return None if _labels(_stem(path)) else next(filter(is_present, masks), None)
 
 
 def volume_identities(files: Collection[str]) -> dict[str, Identity]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedct.presence import is_present, present_in
 from fedct.storage.home import home_folder
 
 
@@ -71,14 +72,16 @@ class ServerFolder:
 
     def studies(self) -> list[StudyFolder]:
         """Studies are numbered, and only the last one runs."""
-        folders = [path.parent for path in (self.path / "studies").glob("*/study.json")]
+        folders = [
+            folder for folder in present_in(self.path / "studies") if is_present(folder / "study.json")
+        ]
         numbered = [folder for folder in folders if folder.name.isdecimal()]
         return [StudyFolder(folder) for folder in sorted(numbered, key=lambda folder: int(folder.name))]
 
     def delete_own_models(self, site: str) -> None:
         """In every study."""
         for study in self.studies():
-            for method in (study.path / "own-models").glob("*"):
+            for method in present_in(study.path / "own-models"):
                 study.own_model(method.name, site).unlink(missing_ok=True)
 
     def current_study(self) -> StudyFolder | None:

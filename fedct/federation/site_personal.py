@@ -8,6 +8,7 @@ from typing import Any
 from fedct.core.hardware import choose_device
 from fedct.errors import InputError
 from fedct.federation.site_state import SiteState
+from fedct.presence import is_present
 from fedct.progress import Progress, silent
 from fedct.storage.home import find_site
 from fedct.storage.model_file import save_model
@@ -58,7 +59,7 @@ def remove_personal(
     """Go back to the study's models, with the calibrations that they had. Returns the methods that changed."""
     state, changed = SiteState(find_site(site, home)), []
     for model in state.study_models(method):
-        if (path := state.folder.personal_model(model.id)).exists():
+        if is_present(path := state.folder.personal_model(model.id)):
             path.unlink()
             changed.append(model.method.name)
     return changed

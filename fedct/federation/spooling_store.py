@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable
 from pathlib import Path
 
+from flwr.proto.message_pb2 import ObjectTree
 from flwr.supercore.inflatable.inflatable_object import get_object_id
 from flwr.supercore.inflatable.inflatable_utils import validate_object_content
 from flwr.supercore.object_store.in_memory_object_store import InMemoryObjectStore
@@ -22,6 +23,11 @@ class SpoolingStore(InMemoryObjectStore):
     def __init__(self, folder: Path) -> None:
         super().__init__(verify=False)
         self._folder, self._failing = folder, False
+
+    def preregister(self, run_id: int, object_tree: ObjectTree) -> list[str]:
+        """In one piece: a reply or a reconnection meanwhile would delete the parts that tasks share."""
+        with self.lock_store:
+            return super().preregister(run_id, object_tree)
 
     def hold(self, object_id: str, content: bytes) -> None:
         """Keep a part of a task in memory. All sites share it."""

@@ -15,6 +15,7 @@ from pynetdicom.status import STATUS_SUCCESS, STATUS_WARNING, code_to_category
 from fedct.pacs.receiver import send_at_once
 from fedct.pacs.settings import Destination
 from fedct.pacs.spool import Spool
+from fedct.presence import present_in
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ class Forwarder:
                     retries[folder] = (time.monotonic() + pause_s, pause_s, str(error))
 
     def _send(self, folder: Path, stop: threading.Event) -> None:
-        files = sorted(folder.glob("*.dcm"))
+        files = present_in(folder, "*.dcm")
         association = self._associate()
         try:
             for file in files:

@@ -16,7 +16,7 @@ from urllib.parse import quote
 import filelock
 
 from fedct.errors import InputError
-from fedct.presence import is_present
+from fedct.presence import is_present, present_in
 from fedct.storage.atomic_write import remove_drafts, sync, write_file
 from fedct.storage.home import home_folder, private_folder
 from fedct.storage.records import read_record, write_record
@@ -139,9 +139,8 @@ class Spool:
             return
         self._next_sweep_s = time.monotonic() + min(60, keep_days * 86400)
         for job in _folders(self.done):
-            if time.time() - job.stat().st_mtime >= keep_days * 86400 and not any(
-                self.outgoing.glob(f"{job.name}-*")
-            ):
+            waiting = present_in(self.outgoing, f"{job.name}-*")
+            if time.time() - job.stat().st_mtime >= keep_days * 86400 and not waiting:
                 shutil.rmtree(job)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fedct.core.inference import Blend
 from fedct.core.protocol import Protocol
+from fedct.presence import present_in
 from fedct.storage.home import SiteFolder
 from fedct.storage.records import read_record, write_record
 
@@ -44,7 +45,8 @@ def load_calibration(path: Path) -> Calibration:
 
 def site_calibrations(*sites: SiteFolder) -> list[tuple[Path, Calibration]]:
     """Newest first."""
-    found = [(path, load_calibration(path)) for site in sites for path in site.calibrations.glob("*.json")]
+    paths = [path for site in sites for path in present_in(site.calibrations, "*.json")]
+    found = [(path, load_calibration(path)) for path in paths]
     return sorted(found, key=lambda entry: entry[1].created, reverse=True)
 
 

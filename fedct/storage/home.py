@@ -8,6 +8,7 @@ from pathlib import Path
 import platformdirs
 
 from fedct.errors import InputError
+from fedct.presence import present_in
 
 
 def home_folder() -> Path:
@@ -67,11 +68,11 @@ class SiteFolder:
         return self.path / "models" / "personal" / f"{model_id}.safetensors"
 
     def models(self) -> list[Path]:
-        return sorted((self.path / "models").glob("*.safetensors"))
+        return present_in(self.path / "models", "*.safetensors")
 
 
 def site_names(home: Path | None = None) -> list[str]:
-    return sorted(path.name for path in ((home or home_folder()) / "sites").glob("*") if path.is_dir())
+    return [path.name for path in present_in((home or home_folder()) / "sites") if path.is_dir()]
 
 
 def find_site(name: str | None, home: Path | None = None) -> SiteFolder:

@@ -9,7 +9,7 @@ from pathlib import Path
 import filelock
 
 from fedct.errors import FedctError, InputError
-from fedct.presence import is_present
+from fedct.presence import is_present, present_in
 from fedct.storage.home import SiteFolder, private_folder
 from fedct.storage.records import read_record, write_record
 
@@ -57,7 +57,8 @@ class Ledgers:
         return self._site.path / "ledgers" / f"{cohort}.json"
 
     def cohorts(self) -> list[str]:
-        return sorted({*self._witnessed(), *(path.stem for path in self.path("any").parent.glob("*.json"))})
+        files = present_in(self.path("any").parent, "*.json")
+        return sorted({*self._witnessed(), *(path.stem for path in files)})
 
     def read(self, cohort: str) -> Entries:
         """Empty only for a cohort that never had a ledger."""

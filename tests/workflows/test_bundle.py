@@ -1,5 +1,6 @@
 """Tracing takes seconds, so each method is exported once."""
 
+import ast
 import json
 import logging
 import os
@@ -95,6 +96,11 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def network(folder):
     return network_of(folder / "bundle")
+
+
+def test_the_bundles_script_suits_the_oldest_python_that_torch_runs_on(folder):
+    tree = ast.parse((folder / "bundle/scripts/restore.py").read_text(), feature_version=(3, 11))
+    assert ast.unparse(tree.body[1]) == "from __future__ import annotations"
 
 
 def test_monai_runs_the_bundle_where_fedct_cannot_be_imported(folder, tmp_path):

@@ -184,6 +184,7 @@ def test_a_split_of_the_first_format_is_honoured(site, tmp_path):
     ("text", "message"),
     [
         ("exclude: [phantom-9]", "no such file"),
+        ("exclude: [p**]", "must stand alone"),
         ("pair: []", "Did you mean 'pairs'"),
         ("pairs: [{degraded: ., reference: phantom-7-0}]", "holds 4 series"),
         ("pairs: [{degraded: phantom-7-0, reference: phantom-7-0}]", "another series"),

@@ -13,8 +13,7 @@ def standalone_source(module: ModuleType) -> str:
     origins: dict[str, str] = {}
 
     def take(source: ModuleType, names: list[str] | None = None) -> None:
-        text = inspect.getsource(source)
-        bindings = {name: node for node in ast.parse(text).body for name in _bound(node)}
+        bindings = {name: node for node in ast.parse(inspect.getsource(source)).body for name in _bound(node)}
         for name in bindings if names is None else filter(bindings.__contains__, names):
             node = bindings[name]
             if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("fedct."):
@@ -24,13 +23,13 @@ def standalone_source(module: ModuleType) -> str:
             elif name not in origins:
                 origins.update(dict.fromkeys(_bound(node), source.__name__))
                 take(source, [part.id for part in ast.walk(node) if isinstance(part, ast.Name)])
-                first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
-                definitions.append("\n".join(text.split("\n")[first - 1 : node.end_lineno]))
+                definitions.append(ast.unparse(node))  # which spells it as older Pythons do too
             elif origins[name] != source.__name__:
                 raise NameError(f"{origins[name]} and {source.__name__} both define {name}")
 
     take(module)
-    return "\n\n\n".join([f'"""{module.__doc__}"""\n\n' + "\n".join(sorted(imports)), *definitions]) + "\n"
+    head = [f'"""{module.__doc__}"""\n', "from __future__ import annotations\n", *sorted(imports)]
+    return "\n\n\n".join(["\n".join(head), *definitions]) + "\n"
 
 
 def _bound(node: ast.stmt) -> list[str]:
