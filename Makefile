@@ -14,8 +14,10 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint
 demo: $(PACKAGE)
 	$(BIN)/fedct demo $(ARGS)
 
+# Files run in their order: sorted by their number of tests, the few long studies would come last.
 test: $(TOOLS)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
+	  --no-loadscope-reorder $(ARGS)
 
 lint: $(TOOLS)
 	$(BIN)/ruff check .
