@@ -6,10 +6,11 @@ BIN := .venv/bin
 ENVIRONMENT := .venv/.python-$(VERSION)
 PACKAGE := .venv/.package
 TOOLS := .venv/.tools
+PIP := $(BIN)/python -m pip --disable-pip-version-check
 # The pins are constraints, so that a CPU build of torch brings no CUDA libraries with it.
-INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint requirements.lock --editable
+INSTALL := $(PIP) install --constraint requirements.lock --editable
 
-.PHONY: demo test lint install lock
+.PHONY: demo test lint install environment lock
 
 demo: $(PACKAGE)
 	$(BIN)/fedct demo $(ARGS)
@@ -26,6 +27,8 @@ lint: $(TOOLS)
 	$(BIN)/lint-imports
 
 install: $(TOOLS)
+
+environment: $(ENVIRONMENT)
 
 # An environment of the right version is kept, since it may hold the user's own build of torch.
 recent = $(1) -c 'import sys; sys.exit(sys.version_info < tuple(map(int, "$(VERSION)".split("."))))' 2>/dev/null

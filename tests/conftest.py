@@ -83,15 +83,20 @@ def identity_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def with_public_base(tmp_path_factory):
-    """Gives a home the generated patients and tiny CoreDiff base, which take seconds to make."""
+    """Gives a home small generated patients and the tiny CoreDiff base, which take seconds to make."""
     import shutil
 
     from fedct.config import load_recipe
     from fedct.core.hardware import CPU
+    from fedct.workflows.phantoms import write_phantom_site
     from fedct.workflows.public_base import public_base
+
+    def smaller(folder, patients, slices, size_px, *rest):
+        write_phantom_site(folder, patients, slices // 2, size_px // 2, *rest)
 
     template = tmp_path_factory.mktemp("public")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FEDCT_HOME", str(template))
+        patch.setattr("fedct.workflows.public_base.write_phantom_site", smaller)
         public_base(load_recipe("corediff", "tiny"), CPU)
     return lambda home: shutil.copytree(template / "bases", home / "bases")

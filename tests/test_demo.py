@@ -13,7 +13,6 @@ from fedct.errors import FedctError, InputError
 from fedct.federation.server_status import server_status
 from fedct.workflows.phantoms import write_phantom_site
 
-
 # The command itself, with fewer and smaller generated patients.
 SMALL_DEMO = """
 from fedct.cli.main import main

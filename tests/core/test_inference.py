@@ -56,13 +56,13 @@ def test_a_long_series_is_read_as_it_is_needed(method):
 
 
 @pytest.mark.parametrize(
-    ("scaling", "rate"),
-    [({}, 0.005), ({"input_zero_hu": -1024, "input_unit_hu": 4096, "output_unit_hu": 4096}, 0.001)],
+    ("scaling", "rate", "steps"),
+    [({}, 0.005, 150), ({"input_zero_hu": -1024, "input_unit_hu": 4096, "output_unit_hu": 4096}, 0.001, 400)],
 )
 def test_16_bits_stay_within_one_hu_on_a_trained_model(
-    phantom_site, tmp_path, bfloat16_hardware, scaling, rate
+    phantom_site, tmp_path, bfloat16_hardware, scaling, rate, steps
 ):
-    config = {"model": scaling, "training": {"learning_rate": rate, "steps": 400}}
+    config = {"model": scaling, "training": {"learning_rate": rate, "steps": steps}}
     method = load_model(train(phantom_site, tmp_path / "model", preset="tiny", config=config).model).method
     noisy = SCAN.hu + 40 * np.random.default_rng(0).standard_normal(SCAN.hu.shape, np.float32)
     fast, exact = Restorer(method), restored(Restorer(method, CPU, "float32"), noisy)
