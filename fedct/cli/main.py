@@ -60,6 +60,12 @@ class _StandardError(logging.Handler):
             print(*map(printable, self.format(record).split("\n")), sep="\n", file=sys.stderr, flush=True)
 
 
+def _skip_last_collection() -> None:
+    """It takes half a second over torch's objects. Triton needs it, or it prints a list of leaks."""
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="fedct")
 def main() -> None:
@@ -70,6 +76,6 @@ def main() -> None:
     log.handlers = [_StandardError()]
     log.setLevel(logging.INFO)
     log.propagate = False
-    atexit.register(gc.freeze)  # a last collection over torch's objects would take half a second
+    atexit.register(_skip_last_collection)
     # Unwind on a polite kill too, so that drafts are removed and child processes end.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))

@@ -204,7 +204,9 @@ def test_private_training_adapts_a_public_base_pays_once_and_names_no_count(tmp_
         config,
     ]
     command = [sys.executable, "-m", "fedct", *words, "--json", "-o"]
-    result = json.loads(subprocess.run([*command, tmp_path / "a"], capture_output=True, check=True).stdout)
+    finished = subprocess.run([*command, tmp_path / "a"], capture_output=True, text=True, check=True)
+    assert "leaked" not in finished.stderr  # Triton's complaint at exit
+    result = json.loads(finished.stdout)
     assert 7.9 < result["epsilon"] <= 8 and result["privacy"]["unit"] == "patient"
     model, (base_path,) = load_model(tmp_path / "a"), home.glob("bases/corediff*")
     assert model.provenance["initial_model"] == load_model(base_path).id != model.id
