@@ -20,7 +20,6 @@ from fedct.demo import sites
 
 write = sites.write_phantom_site
 sites.write_phantom_site = lambda folder, **usual: write(folder, **usual | dict(patients=4, slices=4, size_px=192))
-sites._PHANTOM_KERNELS.popitem()
 main()
 """
 
@@ -32,7 +31,7 @@ def test_the_demo_runs_a_whole_study(tmp_path, home):
     demo = json.loads(finished.stdout)
     status = server_status(home=Path(demo["home"]))
     assert (status["state"], status["running"], status["model"]) == ("complete", False, demo["model"])
-    assert [site["dose"] for site in demo["sites"].values()] == [0.05, 0.1]
+    assert [site["dose"] for site in demo["sites"].values()] == [0.05, 0.1, 0.25]
     for name, site in demo["sites"].items():
         assert min(site["global_psnr"], site["calibrated_psnr"]) > site["input_psnr"] + 2
         assert status["sites"][name]["scores"]["corediff"]["calibrated_psnr"] == site["calibrated_psnr"]
@@ -43,7 +42,7 @@ def test_the_demo_runs_a_whole_study(tmp_path, home):
     for name, site in compared["sites"].items():
         assert site["models"]["federated"]["psnr"] == demo["sites"][name]["global_psnr"]
         assert site["models_of_others"].keys() == demo["sites"].keys() - {name}
-    assert len(compared["sites"]) == 2
+    assert len(compared["sites"]) == 3
     assert Image.open(demo["picture"]).width == 3 * 512
     assert "lowers min_patients to 1" in finished.stderr and not home.exists()
 

@@ -14,7 +14,6 @@ from fedct.core.shortcuts import failure_summary, nearly_equal
 
 log = logging.getLogger(__name__)
 
-
 WARM_UP_CALLS = 3  # cuDNN tunes itself in these, which it cannot do while a graph is recorded
 _DEVICES = {"cuda"}
 

@@ -94,11 +94,9 @@ class Authority:
         self._folder = folder
         path = folder / "authority.pem"
         with locked(path):
-            self._key = load_key(path.read_bytes(), path) if is_present(path) else new_key()
-            if (
-                not is_present(path)
-                or _read(path).not_valid_after_utc < datetime.now(UTC) + _AUTHORITY_LIFE / 2
-            ):
+            stored = is_present(path)
+            self._key = load_key(path.read_bytes(), path) if stored else new_key()
+            if not stored or _read(path).not_valid_after_utc < datetime.now(UTC) + _AUTHORITY_LIFE / 2:
                 content = private_pem(self._key) + _certificate(self._key, self._key, hosts=None)
                 write_file(path, content, replace=True)
             self.certificate_pem = _read(path).public_bytes(_PEM).decode()

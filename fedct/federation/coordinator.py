@@ -310,10 +310,8 @@ class Coordinator:
                 self._activity = activity
 
     def _resume(self, name: str) -> GlobalModel:
-        plan, begun = (
-            self._study.plan,
-            bool(self._history.rounds(name)) or is_present(self._folder.checkpoint),
-        )
+        plan = self._study.plan
+        begun = bool(self._history.rounds(name)) or is_present(self._folder.checkpoint)
         model = GlobalModel(plan, name, first_model(self._folder, plan, name, begun))
         event = model.restore(self._folder.checkpoint)
         logged = len(self._history.rounds(name))

@@ -72,11 +72,9 @@ class ServerFolder:
 
     def studies(self) -> list[StudyFolder]:
         """Studies are numbered, and only the last one runs."""
-        folders = [
-            folder for folder in present_in(self.path / "studies") if is_present(folder / "study.json")
-        ]
-        numbered = [folder for folder in folders if folder.name.isdecimal()]
-        return [StudyFolder(folder) for folder in sorted(numbered, key=lambda folder: int(folder.name))]
+        numbered = [folder for folder in present_in(self.path / "studies") if folder.name.isdecimal()]
+        numbered.sort(key=lambda folder: int(folder.name))
+        return [StudyFolder(folder) for folder in numbered if is_present(folder / "study.json")]
 
     def delete_own_models(self, site: str) -> None:
         """In every study."""

@@ -139,8 +139,8 @@ class Spool:
             return
         self._next_sweep_s = time.monotonic() + min(60, keep_days * 86400)
         for job in _folders(self.done):
-            waiting = present_in(self.outgoing, f"{job.name}-*")
-            if time.time() - job.stat().st_mtime >= keep_days * 86400 and not waiting:
+            is_old = time.time() - job.stat().st_mtime >= keep_days * 86400
+            if is_old and not present_in(self.outgoing, f"{job.name}-*"):
                 shutil.rmtree(job)
 
 
